@@ -1,0 +1,186 @@
+//! Fixed tables of keyed fingerprints: what was decided about a flow, and an open connection's tier.
+//!
+//! A slot is one word, so it is never torn and needs no lock. A collision forgets the older flow.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{
+    Tier,
+    maps::{FLOW_SLOTS, Nanos, OPEN_SLOTS, Word},
+    packet::Tuple,
+};
+
+/// What two IPv4 addresses have above their last 32 bits, side by side.
+const MAPPED_PAIR: u64 = 0xffff_0000_ffff;
+
+/// Secrets drawn at random for each load.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Keys {
+    /// Multipliers for table hashes.
+    table: [u64; 6],
+    /// The SipHash key for the responder's sequence numbers, which peers get to see.
+    pub(crate) cookie: [u64; 2],
+}
+
+impl Keys {
+    pub fn from_random(bytes: [u8; size_of::<Self>()]) -> Self {
+        let keys: Self = bytemuck::cast(bytes);
+        // An odd multiplier loses no input bit.
+        Self { table: keys.table.map(|key| key | 1), ..keys }
+    }
+
+    /// Hashes a tuple with the initial sequence number that tells its connections apart, or zero.
+    #[inline(always)]
+    pub fn hash(&self, tuple: &Tuple, isn: u32) -> FlowHash {
+        let mix = |word: u64, key: usize| (word ^ word >> 32).wrapping_mul(self.table[key]);
+        let (source, destination) = (tuple.source, tuple.destination);
+        // Arranged so that the last three terms are zero for IPv4.
+        let sum = mix(source.low << 32 | destination.low & 0xffff_ffff, 0)
+            .wrapping_add(mix(tuple.ports() << 32 | u64::from(isn), 1))
+            .wrapping_add(mix(source.high, 2))
+            .wrapping_add(mix(destination.high, 3))
+            .wrapping_add(mix(
+                (source.low & !0xffff_ffff | destination.low >> 32) ^ MAPPED_PAIR,
+                4,
+            ));
+        FlowHash(mix(sum, 5))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowHash(pub(crate) u64);
+
+impl FlowHash {
+    /// The slot in a table of `SLOTS`, from the top bits; fingerprints use the bottom ones.
+    #[inline(always)]
+    pub(crate) const fn slot<const SLOTS: usize>(self) -> u32 {
+        (self.0 >> (64 - SLOTS.trailing_zeros())) as u32
+    }
+
+    #[inline(always)]
+    pub const fn flow_slot(self) -> u32 {
+        self.slot::<FLOW_SLOTS>()
+    }
+
+    #[inline(always)]
+    pub const fn open_slot(self) -> u32 {
+        self.slot::<OPEN_SLOTS>()
+    }
+
+    /// The word that records `tier` for this connection in the table of open ones.
+    #[inline(always)]
+    pub(crate) const fn open_word(self, tier: Tier) -> u64 {
+        self.0 << 2 | tier as u64
+    }
+
+    /// The tier in a word from the table of open connections, if the word is this connection's.
+    pub const fn open_tier(self, word: u64) -> Option<Tier> {
+        if word & !3 == self.0 << 2 { Some(Tier::from_bits(word)) } else { None }
+    }
+}
+
+/// A time in 20 bits, in units of 67 ms. It wraps after 19 hours.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stamp(u64);
+
+impl Stamp {
+    pub(crate) const BITS: u32 = 20;
+    const UNIT_SHIFT: u32 = 26;
+
+    #[inline(always)]
+    pub(crate) const fn at(now: Nanos) -> Self {
+        Self::from_bits(now >> Self::UNIT_SHIFT)
+    }
+
+    #[inline(always)]
+    pub(crate) const fn from_bits(bits: u64) -> Self {
+        Self(bits & ((1 << Self::BITS) - 1))
+    }
+
+    #[inline(always)]
+    pub(crate) const fn bits(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(crate) const fn is_within(self, now: Nanos, millis: u64) -> bool {
+        Self::from_bits(Self::at(now).0.wrapping_sub(self.0)).0
+            <= (millis * 1_000_000) >> Self::UNIT_SHIFT
+    }
+}
+
+/// What the table remembers of a flow. The tier is the first attempt's, after quotas.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Seen {
+    Never,
+    Admitted { tier: Tier, as_retry: bool },
+    Refused { tier: Tier, just_now: bool },
+}
+
+/// One flow's view of its slot: 40 bits of fingerprint, a stamp, two of state and two of tier.
+pub(crate) struct Flow<'m> {
+    slot: &'m Word,
+    hash: FlowHash,
+}
+
+impl<'m> Flow<'m> {
+    const ADMITTED: u64 = 1;
+    const ADMITTED_AS_RETRY: u64 = 2;
+    const REFUSED: u64 = 3;
+    const FINGERPRINT_SHIFT: u32 = Stamp::BITS + 4;
+
+    const ADMITTED_MILLIS: u64 = 30_000;
+    /// Linux waits up to 64 s between retransmissions of a SYN.
+    const REFUSED_MILLIS: u64 = 70_000;
+    /// The datagrams of one QUIC flight; the first probe timeout is about a second.
+    const FLIGHT_MILLIS: u64 = 300;
+    /// How long an admitted flow holds its slot against a flood of refused ones.
+    const HANDSHAKE_MILLIS: u64 = 4_000;
+
+    #[inline(always)]
+    pub(crate) fn new(slot: &'m Word, hash: FlowHash) -> Self {
+        Self { slot, hash }
+    }
+
+    #[inline(always)]
+    pub(crate) fn recall(&self, now: Nanos) -> Seen {
+        let word = self.slot.get();
+        if (word ^ self.hash.0 << Self::FINGERPRINT_SHIFT) >> Self::FINGERPRINT_SHIFT != 0 {
+            return Seen::Never;
+        }
+        let (stamp, tier) = (Stamp::from_bits(word >> 4), Tier::from_bits(word));
+        match word >> 2 & 3 {
+            Self::REFUSED if stamp.is_within(now, Self::REFUSED_MILLIS) => {
+                Seen::Refused { tier, just_now: stamp.is_within(now, Self::FLIGHT_MILLIS) }
+            }
+            state @ (Self::ADMITTED | Self::ADMITTED_AS_RETRY)
+                if stamp.is_within(now, Self::ADMITTED_MILLIS) =>
+            {
+                Seen::Admitted { tier, as_retry: state == Self::ADMITTED_AS_RETRY }
+            }
+            _ => Seen::Never,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn remember_admitted(&self, now: Nanos, tier: Tier, as_retry: bool) {
+        self.write(now, tier, if as_retry { Self::ADMITTED_AS_RETRY } else { Self::ADMITTED });
+    }
+
+    #[inline(always)]
+    pub(crate) fn remember_refused(&self, now: Nanos, tier: Tier) {
+        let word = self.slot.get();
+        let in_handshake = matches!(word >> 2 & 3, Self::ADMITTED | Self::ADMITTED_AS_RETRY)
+            && Stamp::from_bits(word >> 4).is_within(now, Self::HANDSHAKE_MILLIS);
+        if !in_handshake {
+            self.write(now, tier, Self::REFUSED);
+        }
+    }
+
+    #[inline(always)]
+    fn write(&self, now: Nanos, tier: Tier, state: u64) {
+        let fingerprint = self.hash.0 << Self::FINGERPRINT_SHIFT;
+        self.slot.set(fingerprint | Stamp::at(now).bits() << 4 | state << 2 | tier as u64);
+    }
+}

@@ -1,0 +1,37 @@
+//! What the kernel and user space share: tiers, map layouts, and the verdict logic.
+//!
+//! [`verdict::decide`] is written once against the [`packet::Frame`] and [`maps::Maps`] traits. The
+//! XDP program runs it over BPF maps; `shedder replay`, `shedder explain` and the tests run it
+//! natively. Functions on that path are `#[inline(always)]` because BPF calls take at most five
+//! arguments and share 512 bytes of stack.
+//!
+//! Applications need only [`Tier`] and the `socket` module.
+
+#![cfg_attr(not(feature = "std"), no_std)]
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
+
+pub mod classify;
+pub mod counters;
+pub mod flow;
+pub mod gate;
+pub mod maps;
+pub mod mark;
+pub mod packet;
+pub mod quota;
+pub mod reply;
+pub mod responder;
+pub mod rules;
+#[cfg(feature = "std")]
+pub mod socket;
+mod tier;
+pub mod verdict;
+pub mod watch;
+
+pub use tier::{Dscp, ParseTierError, Tier};
+
+/// The most services that one daemon protects.
+pub const MAX_SERVICES: usize = 64;
+/// The most address prefixes in one configuration, counting every list.
+pub const MAX_PREFIXES: usize = 4096;
+/// The most quota groups.
+pub const MAX_GROUPS: usize = 256;

@@ -1,0 +1,265 @@
+//! A configuration compiled into one immutable block that the verdict reads without locks.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Dscp, MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, packet::Address, quota::Quota};
+
+/// Search tree nodes. Every prefix makes at most two; the rest are for `addresses` on many ports.
+pub const MAX_NODES: usize = 1 << 14;
+/// The depth of a balanced tree with that many nodes.
+const MAX_DEPTH: usize = 15;
+
+/// A service's index in the maps. It stays the same across reloads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ServiceId(u8);
+
+impl ServiceId {
+    #[inline(always)]
+    pub const fn from_bits(bits: u64) -> Self {
+        Self((bits % MAX_SERVICES as u64) as u8)
+    }
+
+    #[inline(always)]
+    pub const fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A quota group's index in the maps. It stays the same across reloads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupId(pub u8);
+
+impl GroupId {
+    #[inline(always)]
+    pub const fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// What counts as a new connection on a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Protocol {
+    Tcp = 1,
+    Quic = 2,
+    Udp = 3,
+}
+
+/// How a TCP connection is refused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Action {
+    #[default]
+    Drop,
+    Reset,
+    Http503,
+}
+
+/// A place in a search tree: a node to visit, or a 15-bit answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Link(u16);
+
+impl Link {
+    const NODE: u16 = 1 << 15;
+
+    pub const fn to_node(index: u16) -> Self {
+        Self(index | Self::NODE)
+    }
+
+    pub const fn to_answer(answer: u16) -> Self {
+        Self(answer & !Self::NODE)
+    }
+}
+
+/// Splits the address space in two at `pivot`.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Node {
+    pub pivot: Address,
+    pub below: Link,
+    pub at_or_above: Link,
+    pub padding: u32,
+}
+
+/// What is protected at a destination. One number, so that it stays in a register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Port(u16);
+
+impl Port {
+    pub const fn new(service: ServiceId, protocol: Protocol, tier: Tier) -> Self {
+        Self((protocol as u16) << 8 | (service.0 as u16) << 2 | tier as u16)
+    }
+
+    /// The tree answer for this port. Zero stands for an unprotected one.
+    pub const fn answer(self) -> u16 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub const fn service(self) -> ServiceId {
+        ServiceId::from_bits(self.0 as u64 >> 2)
+    }
+
+    #[inline(always)]
+    pub const fn is(self, protocol: Protocol) -> bool {
+        self.0 >> 8 == protocol as u16
+    }
+
+    #[inline(always)]
+    pub const fn tier(self) -> Tier {
+        Tier::from_bits(self.0 as u64)
+    }
+}
+
+/// A tier or none, in three bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct MaybeTier(u8);
+
+impl MaybeTier {
+    pub const fn new(tier: Option<Tier>) -> Self {
+        match tier {
+            Some(tier) => Self(4 | tier as u8),
+            None => Self(0),
+        }
+    }
+
+    #[inline(always)]
+    pub const fn get(self) -> Option<Tier> {
+        if self.0 & 4 == 0 { None } else { Some(Tier::from_bits(self.0 as u64)) }
+    }
+}
+
+/// All that the configuration says about one source, for one service.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[repr(C)]
+pub struct Source {
+    flags: u8,
+    group: u8,
+}
+
+impl Source {
+    const EXEMPT: u8 = 1 << 3;
+    const TRUSTED: u8 = 1 << 4;
+    const GROUPED: u8 = 1 << 5;
+
+    pub fn new(exempt: bool, trusted: bool, rule: Option<Tier>, group: Option<GroupId>) -> Self {
+        let flag = |set: bool, bit: u8| if set { bit } else { 0 };
+        let flags = MaybeTier::new(rule).0
+            | flag(exempt, Self::EXEMPT)
+            | flag(trusted, Self::TRUSTED)
+            | flag(group.is_some(), Self::GROUPED);
+        Self { flags, group: group.map_or(0, |group| group.0) }
+    }
+
+    #[inline(always)]
+    pub const fn is_exempt(self) -> bool {
+        self.flags & Self::EXEMPT != 0
+    }
+
+    #[inline(always)]
+    pub const fn is_trusted(self) -> bool {
+        self.flags & Self::TRUSTED != 0
+    }
+
+    /// The tier of the first `[[service.rule]]` that matches.
+    #[inline(always)]
+    pub const fn rule(self) -> Option<Tier> {
+        MaybeTier(self.flags).get()
+    }
+
+    #[inline(always)]
+    pub const fn group(self) -> Option<GroupId> {
+        if self.flags & Self::GROUPED == 0 { None } else { Some(GroupId(self.group)) }
+    }
+}
+
+/// A service's settings that the verdict needs.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Service {
+    /// An [`Action`] for each tier, two bits each.
+    pub actions: u8,
+    pub dry_run: u8,
+    pub inherit: u8,
+    /// Nonzero if the daemon needs the tier of open connections.
+    pub evicts: u8,
+    pub retry_after_secs: u32,
+}
+
+impl Service {
+    pub fn pack_actions(actions: [Action; 4]) -> u8 {
+        actions.iter().rev().fold(0, |bits, &action| bits << 2 | action as u8)
+    }
+
+    #[inline(always)]
+    pub const fn action(&self, tier: Tier) -> Action {
+        match self.actions >> (2 * tier as u8) & 3 {
+            1 => Action::Reset,
+            2 => Action::Http503,
+            _ => Action::Drop,
+        }
+    }
+}
+
+/// The compiled configuration. All zeroes protect nothing.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Rules {
+    pub dscp: [MaybeTier; 64],
+    /// Answers with an index into `sources`.
+    pub source_tree: Link,
+    pub untrusted_may_lower: u16,
+    /// The least time between two samples of one kind from one service.
+    pub sample_gap_ns: u32,
+    /// The time that one reply uses up of the reply budget.
+    pub reply_cost_ns: u64,
+    pub services: [Service; MAX_SERVICES],
+    pub quotas: [[Quota; 4]; MAX_GROUPS],
+    /// For UDP and TCP, by port: a [`Port`], or a tree of them over the destination address.
+    pub ports: [[Link; 1 << 16]; 2],
+    pub nodes: [Node; MAX_NODES],
+    pub sources: [[Source; MAX_SERVICES]; MAX_PREFIXES + 1],
+}
+
+impl Rules {
+    #[inline(always)]
+    pub fn port(&self, tcp: bool, port: u16, destination: Address) -> Option<Port> {
+        let table = if tcp { &self.ports[1] } else { &self.ports[0] };
+        let answer = self.search(table[usize::from(port)], destination);
+        (answer != 0).then_some(Port(answer))
+    }
+
+    #[inline(always)]
+    pub fn source(&self, address: Address, service: ServiceId) -> Option<Source> {
+        let class = self.search(self.source_tree, address);
+        self.sources.get(usize::from(class))?.get(service.index()).copied()
+    }
+
+    #[inline(always)]
+    pub fn service(&self, service: ServiceId) -> &Service {
+        &self.services[service.index() % MAX_SERVICES]
+    }
+
+    #[inline(always)]
+    pub fn dscp_tier(&self, dscp: Dscp) -> Option<Tier> {
+        self.dscp[usize::from(dscp.value()) % 64].get()
+    }
+
+    /// Children are stored rather than computed so that the verifier sees one state per level
+    /// instead of one per leaf. Zero if the tree is too deep, which a compiled one is not.
+    #[inline(always)]
+    fn search(&self, root: Link, address: Address) -> u16 {
+        let (mut link, mut depth) = (usize::from(root.0), 0);
+        while link >= usize::from(Link::NODE) {
+            if depth == MAX_DEPTH {
+                return 0;
+            }
+            let node = &self.nodes[link % MAX_NODES];
+            let Address { high, low } = node.pivot;
+            let is_below = address.high < high || address.high == high && address.low < low;
+            link = usize::from(if is_below { node.below.0 } else { node.at_or_above.0 });
+            depth += 1;
+        }
+        link as u16
+    }
+}

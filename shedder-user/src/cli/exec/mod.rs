@@ -1,0 +1,128 @@
+//! `shedder exec`.
+
+mod cage;
+mod user;
+
+use std::{
+    ffi::OsString,
+    io,
+    os::unix::process::ExitStatusExt,
+    process::{ExitCode, ExitStatus},
+};
+
+use anyhow::{Context, Result};
+use cage::Cage;
+use rustix::process::{Pid, Signal, kill_process};
+use shedder_common::Tier;
+use tokio::{
+    process::Command,
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+};
+use user::User;
+
+use crate::{datapath::marking::Marking, logging, privileges, sockets::interface};
+
+const FORWARDED: [Signal; 6] =
+    [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+
+/// Run a command with all its traffic, and its children's, marked as a tier that it cannot raise
+#[derive(clap::Args)]
+pub struct Exec {
+    /// The highest tier that the command's packets may carry
+    #[arg(long)]
+    tier: Tier,
+    /// Run as this user, by name or number [default: whoever called sudo]
+    #[arg(long, value_name = "USER")]
+    user: Option<String>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Exec {
+    pub fn run(self) -> Result<ExitCode> {
+        logging::init(log::LevelFilter::Warn);
+        privileges::require(&privileges::TO_LOAD, "marking a command's traffic")?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let status = match runtime.block_on(self.supervise())? {
+            Ok(status) => status,
+            Err(error) => {
+                log::error!("cannot run {}: {error}", self.command[0].display());
+                // As a shell does.
+                return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+                    127
+                } else {
+                    126
+                }));
+            }
+        };
+        Ok(ExitCode::from(
+            status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
+        ))
+    }
+
+    /// The inner error is the command's failure to start.
+    async fn supervise(&self) -> Result<io::Result<ExitStatus>> {
+        let mut signals = forward_signals()?;
+        let user = User::choose(self.user.as_deref())?;
+        let cage = Cage::create()?;
+        let mut marking = Marking::load(cage.id()?, self.tier)?;
+        let changes = interface::Changes::subscribe()?;
+        cover_all(&mut marking)?;
+        logging::start_writer();
+
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]);
+        cage.enter_before_exec(&mut command)?;
+        if let Some(user) = user {
+            user.become_before_exec(&mut command);
+        }
+        let mut child = match command.spawn() {
+            Ok(child) => child,
+            Err(error) => return Ok(Err(error)),
+        };
+        let pid = child
+            .id()
+            .and_then(|id| Pid::from_raw(id as i32))
+            .context("the command has no process id")?;
+        let status = loop {
+            tokio::select! {
+                status = child.wait() => break status?,
+                Some(signal) = signals.recv() => if !came_from_terminal(signal) { _ = kill_process(pid, signal) },
+                _ = changes.next() => cover_all(&mut marking).unwrap_or_else(|error| log::warn!("{error:#}")),
+            }
+        };
+        // What the command left running stays marked for as long as it runs.
+        while cage.is_occupied() {
+            tokio::select! {
+                () = tokio::time::sleep(std::time::Duration::from_millis(50)) => {}
+                Some(signal) = signals.recv() => cage.signal_all(signal),
+                _ = changes.next() => cover_all(&mut marking).unwrap_or_else(|error| log::warn!("{error:#}")),
+            }
+        }
+        Ok(Ok(status))
+    }
+}
+
+fn cover_all(marking: &mut Marking) -> Result<()> {
+    interface::list()?.iter().try_for_each(|interface| marking.cover(interface))
+}
+
+fn forward_signals() -> Result<mpsc::UnboundedReceiver<Signal>> {
+    let (caught, signals) = mpsc::unbounded_channel();
+    for kind in FORWARDED {
+        let (mut stream, caught) = (signal(SignalKind::from_raw(kind.as_raw()))?, caught.clone());
+        tokio::spawn(
+            async move { while stream.recv().await.is_some() && caught.send(kind).is_ok() {} },
+        );
+    }
+    Ok(signals)
+}
+
+/// Whether the terminal has sent the signal to the command as well, which must not get it twice.
+fn came_from_terminal(signal: Signal) -> bool {
+    // SAFETY: neither call touches memory.
+    let is_foreground = unsafe { libc::tcgetpgrp(libc::STDIN_FILENO) == libc::getpgrp() };
+    is_foreground && [Signal::INT, Signal::QUIT].contains(&signal)
+}

@@ -1,0 +1,129 @@
+//! The command line: a module for each subcommand.
+
+mod audit;
+mod check;
+mod exec;
+mod explain;
+mod run;
+mod status;
+mod steer;
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use anyhow::{Result, bail};
+use clap::{Parser, Subcommand};
+
+use crate::{
+    config::ConfigError,
+    ctl::{self, Request, Response},
+    status::Status,
+    text::printable,
+};
+
+/// Priority load shedding in the Linux kernel
+///
+/// An XDP program gives each new connection a tier, from P0 (never shed) to P3 (shed first), and
+/// refuses the low tiers while a service is overloaded.
+#[derive(Parser)]
+#[command(
+    name = "shedder",
+    version,
+    after_help = "Exit status: 0 success, 1 failure, 2 bad usage or configuration."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Run),
+    Status(status::ShowStatus),
+    Override(steer::Override),
+    Pause(steer::Pause),
+    /// End a pause
+    Resume(Daemon),
+    Check(check::Check),
+    /// Make the daemon read its configuration again; a bad file changes nothing
+    Reload(Daemon),
+    Detach(run::Detach),
+    Report(steer::Report),
+    Audit(audit::Audit),
+    Exec(exec::Exec),
+    Explain(explain::Explain),
+}
+
+/// How to reach the daemon.
+#[derive(clap::Args)]
+struct Daemon {
+    /// The daemon's control socket
+    #[arg(long, value_name = "PATH", env = "SHEDDER_SOCKET", default_value = ctl::DEFAULT_SOCKET)]
+    socket: PathBuf,
+}
+
+impl Daemon {
+    /// Sends a request and prints what was done.
+    fn tell(&self, request: &Request) -> Result<()> {
+        match ctl::ask(&self.socket, request)? {
+            Response::Done(done) if done.is_empty() => Ok(()),
+            Response::Done(done) => print(&format!("{}\n", printable(&done))),
+            other => bail!("the daemon gave an unexpected answer: {other:?}"),
+        }
+    }
+
+    fn status(&self) -> Result<Status> {
+        match ctl::ask(&self.socket, &Request::Status)? {
+            Response::Status(status) => Ok(*status),
+            other => bail!("the daemon gave an unexpected answer: {other:?}"),
+        }
+    }
+}
+
+/// Writes to standard output, where `print!` would panic on a closed pipe.
+fn print(text: &str) -> Result<()> {
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&(serde_json::to_string_pretty(value)? + "\n"))
+}
+
+impl Command {
+    fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Exec(command) => return command.run(),
+            Self::Run(command) => command.run(),
+            Self::Status(command) => command.run(),
+            Self::Override(command) => command.run(),
+            Self::Pause(command) => command.run(),
+            Self::Resume(daemon) => daemon.tell(&Request::Resume),
+            Self::Check(command) => command.run(),
+            Self::Reload(daemon) => daemon.tell(&Request::Reload),
+            Self::Detach(command) => command.run(),
+            Self::Report(command) => command.run(),
+            Self::Audit(command) => command.run(),
+            Self::Explain(command) => command.run(),
+        }
+        .map(|()| ExitCode::SUCCESS)
+    }
+}
+
+pub fn main() -> ExitCode {
+    let outcome = Cli::parse().command.run();
+    log::logger().flush();
+    outcome.unwrap_or_else(|error| {
+        // Whoever read the output, such as `head`, has all that they wanted.
+        if error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        let _ = writeln!(io::stderr(), "error: {}", printable(&format!("{error:#}")));
+        ExitCode::from(if error.is::<ConfigError>() { 2 } else { 1 })
+    })
+}

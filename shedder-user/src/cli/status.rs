@@ -1,0 +1,125 @@
+//! `shedder status`.
+
+use std::fmt::Write;
+
+use anyhow::Result;
+
+use super::{Daemon, print, print_json};
+use crate::{
+    status::{ServiceStatus, Status},
+    text::{self, printable},
+};
+
+/// Show what is being shed, and why
+#[derive(clap::Args)]
+pub struct ShowStatus {
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    daemon: Daemon,
+}
+
+impl ShowStatus {
+    pub fn run(self) -> Result<()> {
+        let status = self.daemon.status()?;
+        if self.json { print_json(&status) } else { print(&render(&status)?) }
+    }
+}
+
+/// The interfaces and any pause, on one line.
+pub(super) fn headline(status: &Status) -> String {
+    let interfaces = status.interfaces.iter().map(|interface| match &interface.mode {
+        Some(mode) => format!("{} attached ({mode})", interface.name),
+        None => format!("{} DETACHED", interface.name),
+    });
+    let pause = match &status.paused_until {
+        Some(until) => format!("; PAUSED until {until}"),
+        None if status.paused => "; PAUSED until `shedder resume`".into(),
+        None => String::new(),
+    };
+    format!("shedder {}: {}{pause}", status.version, text::list(interfaces))
+}
+
+/// The pressure and what comes of it, on one line.
+pub(super) fn verdict(service: &ServiceStatus) -> String {
+    let mut parts = vec![match (service.pressure, &service.deciding_signal) {
+        (Some(pressure), Some(signal)) => format!("pressure {pressure:.2}, decided by {signal}"),
+        _ => "pressure unknown".into(),
+    }];
+    let rates = service.admit_rate.zip(service.capacity);
+    parts.extend(
+        rates.map(|(rate, capacity)| {
+            format!("admitting {rate:.0}/s of a capacity of {capacity:.0}/s")
+        }),
+    );
+    parts.extend(
+        service
+            .overridden
+            .as_ref()
+            .map(|fixed| format!("override for {:.0}s more", fixed.remaining_seconds)),
+    );
+    parts.join("; ")
+}
+
+fn render(status: &Status) -> Result<String> {
+    let mut out = headline(status) + "\n";
+    for service in &status.services {
+        writeln!(
+            out,
+            "\nservice {} ({}), {} law",
+            service.name,
+            text::list(&service.ports),
+            service.law
+        )?;
+        writeln!(out, "  {}, since {}\n  {}", service.state(), service.since, verdict(service))?;
+        if let Some(scope) = &service.scope {
+            writeln!(out, "  signals are read for {}", printable(scope))?;
+        }
+        let signals = service.signals.iter().map(|signal| {
+            let pressure =
+                signal.pressure().map_or("-".into(), |pressure| format!("{pressure:.2}"));
+            [signal.name.clone(), signal.shown_value(), signal.unit.show(signal.limit), pressure]
+        });
+        writeln!(
+            out,
+            "\n{}",
+            text::table(
+                "  ",
+                ["signal", "reading", "limit", "pressure"],
+                &signals.collect::<Vec<_>>()
+            )
+        )?;
+        let tiers = service.tiers.iter().map(|tier| {
+            let [admitted, shed, would_shed, retries, evicted] =
+                [tier.admitted, tier.shed, tier.would_shed, tier.retries, tier.evicted]
+                    .map(|count| count.to_string());
+            [tier.tier.to_string(), admitted, shed, would_shed, retries, evicted]
+        });
+        out += &text::table(
+            "  ",
+            ["tier", "admitted", "shed", "would shed", "retries", "evicted"],
+            &tiers.collect::<Vec<_>>(),
+        );
+        if service.exempt > 0 {
+            writeln!(out, "  and {} from exempt sources", service.exempt)?;
+        }
+        let recent = &service.decisions[service.decisions.len().saturating_sub(5)..];
+        for (index, event) in recent.iter().enumerate() {
+            writeln!(
+                out,
+                "{}  {} {}",
+                if index == 0 { "\n" } else { "" },
+                event.at,
+                event.message
+            )?;
+        }
+    }
+    Ok(out + &warnings(&status.warnings))
+}
+
+pub(super) fn warnings(warnings: &[String]) -> String {
+    let lines: String =
+        warnings.iter().map(|warning| format!("warning: {}\n", printable(warning))).collect();
+    if lines.is_empty() { lines } else { format!("\n{lines}") }
+}

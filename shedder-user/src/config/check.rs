@@ -1,0 +1,350 @@
+//! From the file's shape and the flags to a [`Config`]: defaults, limits and contradictions.
+
+use std::{collections::BTreeMap, fs, ops::RangeInclusive, time::Duration};
+
+use shedder_common::{
+    Dscp, MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, responder::MAX_RETRY_AFTER_SECS,
+    rules::Action,
+};
+use toml::Spanned;
+
+use super::{
+    Combine, Config, Ladder, Law, NamedDscp, PortSpec, Prefix, Problem, Quota, Rate, Service,
+    Source, SourceRule, file,
+    value::{Name, OrTable, TierName, Untrusted},
+};
+
+const MAX_PORT_SPECS: usize = 1024;
+const MAX_INTERFACES: usize = 64;
+const FLAG_SERVICE: &str = "default";
+
+pub(super) fn problem<T>(at: &Spanned<T>, message: impl Into<String>) -> Problem {
+    Problem { span: Some(at.span()), message: message.into() }
+}
+
+fn within_limit(count: usize, limit: usize, what: &str) -> Result<(), Problem> {
+    if count > limit {
+        let message =
+            format!("{count} {what} are more than the limit of {limit}; merge or remove some");
+        return Err(Problem { span: None, message });
+    }
+    Ok(())
+}
+
+pub(super) fn config(mut file: file::File, flags: &Source) -> Result<Config, Problem> {
+    within_limit(file.service.iter().map(count_ports).sum(), MAX_PORT_SPECS, "port specs")?;
+    apply_flags(&mut file, flags);
+    within_limit(file.service.len(), MAX_SERVICES, "services")?;
+    within_limit(file.quota.len(), MAX_GROUPS, "quota groups")?;
+    within_limit(file.interfaces.len(), MAX_INTERFACES, "interfaces")?;
+    within_limit(count_prefixes(&file), MAX_PREFIXES, "prefixes")?;
+    if file.service.is_empty() {
+        let message = "nothing is protected; add a [[service]] with `name` and `ports`".into();
+        return Err(Problem { span: None, message });
+    }
+    if let Some(tier) = file.default_tier.as_ref().filter(|tier| tier.get_ref().0 == Tier::P0) {
+        return Err(problem(tier, "default-tier P0 would leave nothing to shed; use P1, P2 or P3"));
+    }
+    distinct_names(file.service.iter().map(|service| &service.name), "service")?;
+    distinct_names(file.quota.iter().map(|quota| &quota.name), "quota")?;
+    for (index, service) in file.service.iter().enumerate() {
+        ports(service, &file.service[..index])?;
+    }
+
+    let services: Vec<_> =
+        file.service.into_iter().map(|file| service(file, flags)).collect::<Result<_, _>>()?;
+    file.interfaces.sort();
+    file.interfaces.dedup();
+    Ok(Config {
+        interfaces: file.interfaces,
+        default_tier: file.default_tier.map_or(Tier::P2, |tier| tier.get_ref().0),
+        trust_dscp: file.trust_dscp,
+        untrusted_may_lower: file.untrusted_dscp == Some(Untrusted::Lower),
+        exempt: file.exempt,
+        dscp: dscp_table(&file.dscp)?,
+        reply_rate: file.reply_rate.unwrap_or(Rate(100_000.0)),
+        quotas: file
+            .quota
+            .into_iter()
+            .map(|file| quota(file, &services))
+            .collect::<Result<_, _>>()?,
+        services,
+    })
+}
+
+fn count_ports(service: &file::Service) -> usize {
+    service.ports.len() + service.observe_ports.len()
+}
+
+fn count_prefixes(file: &file::File) -> usize {
+    let in_service = |service: &file::Service| {
+        service.addresses.len()
+            + service.rule.iter().map(|rule| rule.sources.get_ref().len()).sum::<usize>()
+    };
+    file.trust_dscp.len()
+        + file.exempt.len()
+        + file.service.iter().map(in_service).sum::<usize>()
+        + file.quota.iter().map(|quota| quota.sources.get_ref().len()).sum::<usize>()
+}
+
+fn from_flag<T>(value: T) -> Spanned<T> {
+    Spanned::new(0..0, value)
+}
+
+fn apply_flags(file: &mut file::File, flags: &Source) {
+    if !flags.interfaces.is_empty() {
+        file.interfaces.clone_from(&flags.interfaces);
+    }
+    if !flags.trust_dscp.is_empty() {
+        file.trust_dscp.clone_from(&flags.trust_dscp);
+    }
+    // Replacing the file's list could start shedding its health checkers.
+    file.exempt.extend(&flags.exempt);
+    if flags.ports.is_empty() {
+        return;
+    }
+    let is_flag_service = |service: &file::Service| service.name.get_ref().0 == FLAG_SERVICE;
+    file.service.retain_mut(|service| {
+        let had_ports = !service.ports.is_empty();
+        for taken in &flags.ports {
+            let rest = |spec: &Spanned<PortSpec>| {
+                let span = spec.span();
+                spec.get_ref()
+                    .without(taken)
+                    .into_iter()
+                    .map(move |rest| Spanned::new(span.clone(), rest))
+            };
+            service.ports = service.ports.iter().flat_map(rest).collect();
+        }
+        is_flag_service(service) || !had_ports || !service.ports.is_empty()
+    });
+    let ports = flags.ports.iter().copied().map(from_flag).collect();
+    match file.service.iter_mut().find(|service| is_flag_service(service)) {
+        Some(service) => service.ports = ports,
+        None => file.service.push(file::Service {
+            name: from_flag(Name(FLAG_SERVICE.into())),
+            ports,
+            observe_ports: Vec::new(),
+            addresses: Vec::new(),
+            cgroup: None,
+            action: None,
+            retry_after: None,
+            dry_run: false,
+            law: None,
+            ladder: file::Ladder::default(),
+            combine: None,
+            evict: Vec::new(),
+            inherit: false,
+            signals: Default::default(),
+            rule: Vec::new(),
+        }),
+    }
+}
+
+fn distinct_names<'a>(
+    names: impl Iterator<Item = &'a Spanned<Name>>,
+    what: &str,
+) -> Result<(), Problem> {
+    let mut seen = std::collections::BTreeSet::new();
+    match names.into_iter().find(|name| !seen.insert(name.get_ref())) {
+        Some(name) => Err(problem(
+            name,
+            format!("a second {what} is named {:?}; rename one", name.get_ref().0),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn ephemeral_ports() -> RangeInclusive<u16> {
+    let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    let mut bounds = text.split_whitespace().filter_map(|bound| bound.parse().ok());
+    bounds.next().unwrap_or(32768)..=bounds.next().unwrap_or(60999)
+}
+
+fn share_a_destination(left: &[Prefix], right: &[Prefix]) -> bool {
+    left.is_empty()
+        || right.is_empty()
+        || left.iter().any(|left| right.iter().any(|right| left.overlaps(*right)))
+}
+
+fn ports(service: &file::Service, earlier: &[file::Service]) -> Result<(), Problem> {
+    if service.ports.is_empty() {
+        return Err(problem(&service.name, "this service has no ports; list some, like [8080]"));
+    }
+    let ephemeral = ephemeral_ports();
+    for (index, written) in service.ports.iter().enumerate() {
+        let spec = written.get_ref();
+        let (bounds, low, high) = (spec.bounds(), ephemeral.start(), ephemeral.end());
+        if !spec.is_tcp() && spec.is_range() && bounds.start() <= high && bounds.end() >= low {
+            let message = format!(
+                "{spec} overlaps the ephemeral ports {low}-{high}, where replies to this host's own \
+                 requests arrive; list the server's ports one by one"
+            );
+            return Err(problem(written, message));
+        }
+        let contradicts = |other: &&PortSpec| {
+            let is_nested = other.bounds().len() != bounds.len();
+            spec.overlap(other).is_some()
+                && (other.protocol != spec.protocol || !is_nested && other.tier != spec.tier)
+        };
+        if let Some(other) = service.ports[..index].iter().map(Spanned::get_ref).find(contradicts) {
+            return Err(problem(written, format!("{spec} contradicts {other}; keep one of them")));
+        }
+    }
+    for other in earlier {
+        let clash = service.ports.iter().find_map(|written| {
+            let port =
+                other.ports.iter().find_map(|spec| spec.get_ref().overlap(written.get_ref()))?;
+            Some((written, port))
+        });
+        if let Some((written, port)) = clash
+            && share_a_destination(&service.addresses, &other.addresses)
+        {
+            let message = format!(
+                "port {port} is already in service {:?}; list it once, or give the two services \
+                 different `addresses`",
+                other.name.get_ref().0
+            );
+            return Err(problem(written, message));
+        }
+    }
+    Ok(())
+}
+
+fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
+    if let Some(tier) = file.evict.iter().find(|tier| tier.get_ref().0 == Tier::P0) {
+        return Err(problem(tier, "P0 is never evicted; list only P1, P2 or P3"));
+    }
+    if let Some(spec) = file.observe_ports.iter().find(|spec| spec.get_ref().tier.is_some()) {
+        return Err(problem(spec, "observe-ports are never shed, so they take no tier; remove it"));
+    }
+    let actions = match (flags.action, file.action) {
+        (Some(action), _) | (None, Some(OrTable::Plain(action))) => [action.into(); 4],
+        (None, Some(OrTable::Table(by_tier))) => Tier::ALL
+            .map(|tier| by_tier.get(&TierName(tier)).map_or(Action::Drop, |&name| name.into())),
+        (None, None) => [Action::Drop; 4],
+    };
+    let mut ports: Vec<_> = file.ports.into_iter().map(Spanned::into_inner).collect();
+    ports.sort_by_key(|spec| spec.bounds().len());
+    let rule =
+        |rule: file::Rule| Ok(SourceRule { sources: sources(rule.sources)?, tier: rule.tier.0 });
+    Ok(Service {
+        name: file.name.into_inner().0,
+        ports,
+        observe_ports: file.observe_ports.into_iter().map(Spanned::into_inner).collect(),
+        addresses: file.addresses,
+        cgroup: file.cgroup.as_ref().map(cgroup).transpose()?,
+        actions,
+        retry_after: match file.retry_after {
+            None => Duration::from_secs(5),
+            Some(wait)
+                if (1..=MAX_RETRY_AFTER_SECS.into()).contains(&wait.get_ref().0.as_secs()) =>
+            {
+                wait.get_ref().0
+            }
+            Some(wait) => return Err(problem(&wait, "retry-after must be from 1s to 1h")),
+        },
+        dry_run: flags.dry_run || file.dry_run,
+        law: flags.law.or(file.law).unwrap_or(Law::Adaptive),
+        ladder: ladder(file.ladder)?,
+        combine: file.combine.unwrap_or(Combine::Highest),
+        evict: file.evict.iter().map(|tier| tier.get_ref().0).collect(),
+        inherit: file.inherit,
+        signals: file.signals.check()?,
+        rules: file.rule.into_iter().map(rule).collect::<Result<_, _>>()?,
+    })
+}
+
+fn sources(written: Spanned<Vec<Prefix>>) -> Result<Vec<Prefix>, Problem> {
+    if written.get_ref().is_empty() {
+        return Err(problem(
+            &written,
+            "`sources` is empty; for everyone write [\"0.0.0.0/0\", \"::/0\"]",
+        ));
+    }
+    Ok(written.into_inner())
+}
+
+fn cgroup(written: &Spanned<String>) -> Result<String, Problem> {
+    let path = written.get_ref().trim();
+    let path = path.strip_prefix("/sys/fs/cgroup/").unwrap_or(path).trim_matches('/');
+    if path.split('/').any(|part| part == "..") || glob::Pattern::new(path).is_err() {
+        let message = "not a cgroup path or glob; write it like \"system.slice/shop*.service\"";
+        return Err(problem(written, message));
+    }
+    Ok(path.into())
+}
+
+fn ladder(file: file::Ladder) -> Result<Ladder, Problem> {
+    let mut thresholds = vec![0.70, 0.85, 0.95];
+    if let Some(written) = &file.thresholds {
+        thresholds = written.get_ref().iter().map(|threshold| threshold.0).collect();
+        let in_range = thresholds.iter().all(|threshold| *threshold > 0.0 && *threshold <= 10.0);
+        if !(1..=3).contains(&thresholds.len()) || !thresholds.is_sorted() || !in_range {
+            let message = "thresholds are one to three ascending pressures above 0 and up to 10, \
+                           where 1.0 is a signal's limit; write them like [0.70, 0.85, 0.95]";
+            return Err(problem(written, message));
+        }
+    }
+    let hysteresis = match file.hysteresis {
+        Some(written) if written.get_ref().0 >= thresholds[0] => {
+            let message =
+                "hysteresis must be less than the first threshold, or it is never released";
+            return Err(problem(&written, message));
+        }
+        Some(written) => written.get_ref().0,
+        None => (thresholds[0] / 2.0).min(0.10),
+    };
+    Ok(Ladder {
+        thresholds,
+        hysteresis,
+        hold: file.hold.map_or(Duration::from_secs(1), |hold| hold.0),
+    })
+}
+
+fn dscp_table(
+    written: &BTreeMap<Spanned<String>, Vec<Spanned<NamedDscp>>>,
+) -> Result<[Option<Tier>; 64], Problem> {
+    let mut table = std::array::from_fn(|value| Dscp::new(value as u8)?.default_tier());
+    let mut given = BTreeMap::new();
+    for (key, values) in written {
+        let tier = key.get_ref().parse().ok();
+        if tier.is_none() && !key.get_ref().trim().eq_ignore_ascii_case("ignore") {
+            let message =
+                format!("unknown key {:?} in [dscp]; use P0 to P3 or ignore", key.get_ref());
+            return Err(problem(key, message));
+        }
+        for value in values {
+            let named = value.get_ref();
+            if given.insert(named.0, tier).is_some_and(|earlier| earlier != tier) {
+                return Err(problem(
+                    value,
+                    format!("DSCP {named} is listed under two keys; keep one"),
+                ));
+            }
+            table[usize::from(named.0.value())] = tier;
+        }
+    }
+    Ok(table)
+}
+
+fn quota(file: file::Quota, services: &[Service]) -> Result<Quota, Problem> {
+    if let Some(p3) = &file.p3 {
+        return Err(problem(p3, "a quota demotes, and no tier is below P3; remove this line"));
+    }
+    let is_unknown =
+        |name: &&Spanned<Name>| services.iter().all(|service| service.name != name.get_ref().0);
+    if let Some(name) = file.services.iter().find(is_unknown) {
+        let message = format!("no [[service]] is named {:?}; check the spelling", name.get_ref().0);
+        return Err(problem(name, message));
+    }
+    let mut services: Vec<_> = file.services.into_iter().map(|name| name.into_inner().0).collect();
+    services.sort();
+    services.dedup();
+    Ok(Quota {
+        name: file.name.into_inner().0,
+        sources: sources(file.sources)?,
+        services,
+        limits: [file.p0, file.p1, file.p2, None],
+    })
+}

@@ -1,0 +1,142 @@
+//! Keeping the program attached to the configured interfaces as they come and go.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use crate::{
+    config::{InterfaceName, Mode},
+    datapath::{Link, Pins, Program},
+    sockets::interface::{self, Interface},
+    status::InterfaceStatus,
+    text,
+};
+
+pub struct Links {
+    mode: Mode,
+    /// Each interface's link, or why it has none.
+    links: BTreeMap<InterfaceName, Result<Link, String>>,
+}
+
+/// A new set of interfaces. Dropping it undoes all that was done for it.
+pub struct Change {
+    wanted: Vec<InterfaceName>,
+    attached: Vec<(InterfaceName, Link)>,
+    /// Pinned links, which still run the last daemon's program.
+    inherited: Vec<(InterfaceName, Link)>,
+}
+
+fn find<'a>(present: &'a [Interface], name: &InterfaceName) -> Result<&'a Interface> {
+    present.iter().find(|interface| interface.is_named(name.as_str())).ok_or_else(|| {
+        let names = text::list(present.iter().take(20).map(|interface| &interface.name));
+        anyhow!("there is no interface {name}; this network namespace has {names}")
+    })
+}
+
+fn log_attached(name: &InterfaceName, link: &Link) {
+    match &link.fallback {
+        None => log::info!("attached to {name} in {} mode", link.mode),
+        Some(why) => {
+            log::warn!("attached to {name} in generic mode, which is slower than native: {why}")
+        }
+    }
+}
+
+impl Links {
+    pub fn new(mode: Mode) -> Self {
+        Self { mode, links: BTreeMap::new() }
+    }
+
+    /// Attaches to those of `wanted` that are new.
+    pub fn prepare(
+        &self,
+        wanted: &[InterfaceName],
+        program: &Program,
+        pins: Option<&Pins>,
+    ) -> Result<Change> {
+        let present = interface::list().context("cannot list the interfaces")?;
+        let new = wanted.iter().filter(|name| !self.links.contains_key(name));
+        // Attaching can stall a NIC, so a misspelt name is found before any is touched.
+        let new: Vec<_> =
+            new.map(|name| Ok((name.clone(), find(&present, name)?))).collect::<Result<_>>()?;
+        let mut change =
+            Change { wanted: wanted.into(), attached: Vec::new(), inherited: Vec::new() };
+        for (name, interface) in new {
+            match pins.and_then(|pins| pins.link(interface)) {
+                Some(link) if self.mode != Mode::Auto && link.mode != self.mode => bail!(
+                    "the pinned program is on {name} in {} mode; keep that mode, or run `shedder detach` first",
+                    link.mode
+                ),
+                Some(link) => change.inherited.push((name, link)),
+                None => change.attached.push((name, Link::attach(program, interface, self.mode)?)),
+            }
+        }
+        Ok(change)
+    }
+
+    /// Takes over the pinned links and detaches from the interfaces that are no longer wanted.
+    pub fn commit(&mut self, change: Change, program: &Program) -> Result<()> {
+        for (name, link) in change.inherited {
+            link.switch_to(program)?;
+            log::info!("took over the pinned link on {name}, in {} mode", link.mode);
+            self.links.insert(name, Ok(link));
+        }
+        for (name, link) in change.attached {
+            log_attached(&name, &link);
+            self.links.insert(name, Ok(link));
+        }
+        for (name, _) in self.links.extract_if(.., |name, _| !change.wanted.contains(name)) {
+            log::info!("detached from {name}");
+        }
+        Ok(())
+    }
+
+    /// Attaches again wherever a link has been lost. Returns whether any link changed.
+    pub fn follow(&mut self, program: &Program, changed: bool) -> bool {
+        let index = |link: &Result<Link, String>| link.as_ref().ok().and_then(Link::interface);
+        if !changed && self.links.values().all(|link| index(link).is_some()) {
+            return false;
+        }
+        let Ok(present) = interface::list() else { return false };
+        let mut any_changed = false;
+        for (name, link) in &mut self.links {
+            let interface = find(&present, name);
+            if index(link)
+                .is_some_and(|index| interface.as_ref().is_ok_and(|found| found.index == index))
+            {
+                continue;
+            }
+            let attempt = interface.and_then(|found| Link::attach(program, found, self.mode));
+            match (&attempt, &*link) {
+                (Ok(new), _) => log_attached(name, new),
+                (Err(error), Ok(_)) => {
+                    log::warn!("detached from {name}, and trying again: {error:#}")
+                }
+                (Err(_), Err(_)) => {}
+            }
+            any_changed |= attempt.is_ok() || link.is_ok();
+            *link = attempt.map_err(|error| format!("{error:#}"));
+        }
+        any_changed
+    }
+
+    pub fn attached(&self) -> impl Iterator<Item = &Link> {
+        self.links.values().flatten()
+    }
+
+    pub fn status(&self) -> Vec<InterfaceStatus> {
+        let status = |(name, link): (&InterfaceName, &Result<Link, String>)| InterfaceStatus {
+            name: name.to_string(),
+            attached: link.is_ok(),
+            mode: link.as_ref().ok().map(|link| link.mode.to_string()),
+        };
+        self.links.iter().map(status).collect()
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.links.iter().filter_map(|(name, link)| match link {
+            Ok(link) => Some(format!("{name} is in generic mode: {}", link.fallback.as_ref()?)),
+            Err(why) => Some(format!("{name} is not protected: {why}")),
+        })
+    }
+}

@@ -1,0 +1,79 @@
+//! The sources shed most often, estimated from samples in fixed memory (the Space-Saving algorithm).
+
+use std::net::IpAddr;
+
+use crate::status::ShedSource;
+
+const TRACKED: usize = 64;
+const SHOWN: usize = 10;
+
+struct Entry {
+    source: IpAddr,
+    count: f64,
+    /// The part of the count that was taken over from the source that this one displaced.
+    inherited: f64,
+}
+
+#[derive(Default)]
+pub struct ShedSources {
+    entries: Vec<Entry>,
+    sampled: Vec<IpAddr>,
+    unassigned: u64,
+}
+
+impl ShedSources {
+    pub fn saw(&mut self, source: IpAddr) {
+        self.sampled.push(source);
+    }
+
+    /// Shares `refusals` among the sources seen since the last call.
+    pub fn apportion(&mut self, refusals: u64) {
+        self.unassigned += refusals;
+        if self.sampled.is_empty() {
+            return;
+        }
+        let weight = std::mem::take(&mut self.unassigned) as f64 / self.sampled.len() as f64;
+        for source in self.sampled.drain(..) {
+            if let Some(known) = self.entries.iter_mut().find(|entry| entry.source == source) {
+                known.count += weight;
+            } else if self.entries.len() < TRACKED {
+                self.entries.push(Entry { source, count: weight, inherited: 0.0 });
+            } else if let Some(least) =
+                self.entries.iter_mut().min_by(|a, b| a.count.total_cmp(&b.count))
+            {
+                *least = Entry { source, count: least.count + weight, inherited: least.count };
+            }
+        }
+    }
+
+    pub fn top(&self) -> Vec<ShedSource> {
+        let estimate = |entry: &Entry| ShedSource {
+            source: entry.source,
+            shed: (entry.count - entry.inherited).round() as u64,
+        };
+        let mut top: Vec<_> = self.entries.iter().map(estimate).collect();
+        top.sort_by_key(|source| std::cmp::Reverse(source.shed));
+        top.truncate(SHOWN);
+        top
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_heavy_source_stands_out_of_a_flood_of_distinct_ones() {
+        let (mut sources, heavy) = (ShedSources::default(), IpAddr::from([10, 0, 0, 1]));
+        for number in 0..10_000_u32 {
+            sources.saw(if number % 10 == 0 {
+                heavy
+            } else {
+                IpAddr::from((number << 8).to_be_bytes())
+            });
+            sources.apportion(100);
+        }
+        assert_eq!((sources.top()[0].source, sources.top()[0].shed), (heavy, 100_000));
+        assert_eq!(sources.entries.len(), TRACKED);
+    }
+}

@@ -1,0 +1,216 @@
+//! State kept in bpffs, so that a restart neither detaches the program nor loses its counters.
+//!
+//! ```text
+//! DIR/link-INDEX     one for each interface; any release can take a link over
+//! DIR/layout-N/      the counter maps and the names of their slots, in layout version N
+//! ```
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use aya::maps::{Array, IterableMap, Map, MapData, MapInfo, MapType};
+use shedder_common::{
+    MAX_GROUPS, MAX_SERVICES,
+    counters::{GroupCounters, LAYOUT_VERSION, ServiceCounters},
+};
+
+use super::{Dials, Link, sys};
+use crate::{config::Mode, rules::Ids, sockets::interface::Interface};
+
+const LINK_PREFIX: &str = "link-";
+const LAYOUT_PREFIX: &str = "layout-";
+const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
+
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub name: &'static str,
+    kind: MapType,
+    value_size: usize,
+    entries: usize,
+}
+
+const fn counters<T>(name: &'static str, entries: usize) -> Layout {
+    Layout { name, kind: MapType::PerCpuArray, value_size: size_of::<T>(), entries }
+}
+
+pub(super) const COUNTER_MAPS: [Layout; 3] = [
+    counters::<ServiceCounters>("COUNTERS", MAX_SERVICES),
+    counters::<GroupCounters>("GROUP_COUNTERS", MAX_GROUPS),
+    counters::<u64>("UNPARSED", 1),
+];
+
+/// A name padded with zeroes. Services come first, then groups.
+type Name = [u8; 128];
+const NAMES: Layout = Layout {
+    name: "NAMES",
+    kind: MapType::Array,
+    value_size: size_of::<Name>(),
+    entries: MAX_SERVICES + MAX_GROUPS,
+};
+
+impl Layout {
+    fn is_pinned_in(&self, directory: &Path) -> bool {
+        MapInfo::from_pin(directory.join(self.name)).is_ok_and(|info| {
+            info.map_type().is_ok_and(|kind| kind == self.kind)
+                && (info.value_size() as usize, info.max_entries() as usize)
+                    == (self.value_size, self.entries)
+        })
+    }
+}
+
+/// A pin directory, locked against other daemons.
+pub struct Pins {
+    directory: PathBuf,
+    /// The names of the slots, if the pinned maps are in the layout of this release.
+    names: Option<Array<MapData, Name>>,
+    _lock: fs::File,
+}
+
+impl Pins {
+    pub fn open(directory: &Path) -> Result<Self> {
+        let shown = directory.display();
+        let existing = directory.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+        if !rustix::fs::statfs(existing).is_ok_and(|fs| fs.f_type as u32 == BPF_FS_MAGIC) {
+            bail!(
+                "{shown} is not on a BPF file system; use a directory under /sys/fs/bpf, after \
+                 `mount -t bpf bpf /sys/fs/bpf` if need be"
+            );
+        }
+        let lock = fs::create_dir_all(directory)
+            .and_then(|()| fs::File::open(directory))
+            .with_context(|| format!("cannot use {shown}; make it and give it to this user"))?;
+        if lock.try_lock().is_err() {
+            bail!("a running daemon is using {shown}; stop it first");
+        }
+        let mut pins = Self { directory: directory.into(), names: None, _lock: lock };
+        let current = pins.layout_directory();
+        if COUNTER_MAPS.iter().chain([&NAMES]).all(|layout| layout.is_pinned_in(&current)) {
+            pins.names = Some(Map::Array(MapData::from_pin(current.join(NAMES.name))?).try_into()?);
+        }
+        Ok(pins)
+    }
+
+    fn layout_directory(&self) -> PathBuf {
+        self.directory.join(format!("{LAYOUT_PREFIX}{LAYOUT_VERSION}"))
+    }
+
+    fn entries(&self, prefix: &str) -> Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(&self.directory)?.flatten();
+        let ours = entries.filter(|entry| {
+            let name = entry.file_name();
+            name.to_string_lossy()
+                .strip_prefix(prefix)
+                .is_some_and(|number| number.parse::<u32>().is_ok())
+        });
+        Ok(ours.map(|entry| entry.path()).collect())
+    }
+
+    pub(super) fn reusable_maps(&self) -> impl Iterator<Item = (&'static str, PathBuf)> {
+        let reusable = COUNTER_MAPS.iter().filter(|_| self.names.is_some());
+        reusable.map(|layout| (layout.name, self.layout_directory().join(layout.name)))
+    }
+
+    /// Whose counters the reusable maps hold.
+    pub fn ids(&self) -> Result<Ids> {
+        let mut ids = Ids::default();
+        for (slot, name) in self.names.iter().flat_map(Array::iter).enumerate() {
+            let name = String::from_utf8_lossy(&name?).trim_end_matches('\0').to_owned();
+            match slot.checked_sub(MAX_SERVICES) {
+                _ if name.is_empty() => None,
+                None => ids.services.insert(name, slot),
+                Some(slot) => ids.groups.insert(name, slot),
+            };
+        }
+        Ok(ids)
+    }
+
+    /// Pins the counters in place of any in another layout. Call it once the program is attached.
+    pub fn keep_counters(&mut self, dials: &Dials) -> Result<()> {
+        let current = self.layout_directory();
+        for stale in self.entries(LAYOUT_PREFIX)? {
+            if self.names.is_none() || stale != current {
+                log::warn!(
+                    "{} is in a layout that this release does not know; counters start from zero",
+                    stale.display()
+                );
+                fs::remove_dir_all(stale)?;
+            }
+        }
+        if self.names.is_none() {
+            fs::create_dir(&current)?;
+            dials.pin_counters(&current)?;
+            let names = Array::create(NAMES.entries as u32, 0)?;
+            sys::pin(IterableMap::<u32, Name>::map(&names).fd(), &current.join(NAMES.name))?;
+            self.names = Some(names);
+        }
+        Ok(())
+    }
+
+    pub fn record(&mut self, ids: &Ids) -> Result<()> {
+        let mut slots = vec![[0; size_of::<Name>()]; NAMES.entries];
+        let groups = ids.groups.iter().map(|(name, slot)| (name, MAX_SERVICES + slot));
+        for (name, slot) in ids.services.iter().map(|(name, slot)| (name, *slot)).chain(groups) {
+            slots[slot][..name.len()].copy_from_slice(name.as_bytes());
+        }
+        let names = self.names.as_mut().context("the counters are not pinned")?;
+        Ok(slots.iter().zip(0..).try_for_each(|(name, slot)| names.set(slot, name, 0))?)
+    }
+
+    fn link_path(&self, interface: u32) -> PathBuf {
+        self.directory.join(format!("{LINK_PREFIX}{interface}"))
+    }
+
+    /// The pinned link that holds the interface's XDP program, if there is one.
+    pub fn link(&self, interface: &Interface) -> Option<Link> {
+        let attached = interface.xdp?;
+        let fd = sys::open_pin(&self.link_path(interface.index)).ok()?;
+        let is_it = sys::link_target(&fd).ok()? == (interface.index, attached.program);
+        let fallback =
+            (attached.mode == Mode::Generic).then(|| "the pinned link is in that mode".into());
+        is_it.then_some(Link { fd, mode: attached.mode, fallback })
+    }
+
+    /// Makes the pinned links exactly these.
+    pub fn keep_links<'a>(&self, links: impl Iterator<Item = &'a Link>) -> Result<()> {
+        let mut stale = self.entries(LINK_PREFIX)?;
+        for link in links {
+            let target = sys::link_target(&link.fd)?;
+            let path = self.link_path(target.0);
+            stale.retain(|other| *other != path);
+            if sys::open_pin(&path).and_then(sys::link_target).ok() != Some(target) {
+                unpin_link(&path)?;
+                sys::pin(&link.fd, &path)
+                    .with_context(|| format!("cannot pin {}", path.display()))?;
+            }
+        }
+        stale.iter().try_for_each(|path| unpin_link(path))
+    }
+}
+
+fn unpin_link(path: &Path) -> Result<()> {
+    if path.exists() {
+        // Unlinking alone would detach only some time later.
+        let link =
+            sys::open_pin(path).with_context(|| format!("cannot open {}", path.display()))?;
+        sys::detach_link(link)?;
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}
+
+/// Detaches the programs pinned in `directory` and removes its pins. Returns how many there were.
+pub fn detach(directory: &Path) -> Result<usize> {
+    if !directory.try_exists()? {
+        return Ok(0);
+    }
+    let pins = Pins::open(directory)?;
+    let count = pins.entries(LINK_PREFIX)?.len();
+    pins.keep_links(std::iter::empty())?;
+    pins.entries(LAYOUT_PREFIX)?.iter().try_for_each(fs::remove_dir_all)?;
+    // It may be a mount point, or hold someone else's pins.
+    let _ = fs::remove_dir(directory);
+    Ok(count)
+}

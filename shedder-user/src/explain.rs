@@ -1,0 +1,136 @@
+//! Which rule gives a connection its tier. The tier itself comes from the kernel's own logic.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use shedder_common::{
+    Dscp, Tier,
+    classify::{Marking, classify},
+    packet::Address,
+    rules::{Action, Protocol},
+};
+
+use crate::{
+    config::{ActionName, Config, ConfigError, NamedDscp, Prefix, Service},
+    rules::{Ids, compile},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Question {
+    pub from: IpAddr,
+    pub to: Option<IpAddr>,
+    pub port: u16,
+    pub tcp: bool,
+    pub dscp: u8,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    /// How the tier was arrived at, or why there is none.
+    pub steps: Vec<String>,
+    pub protected: Option<Protected>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Protected {
+    pub service: String,
+    /// P0 for an exempt source.
+    pub tier: Tier,
+    pub action: String,
+    pub dry_run: bool,
+}
+
+fn matching(prefixes: &[Prefix], address: IpAddr) -> Option<&Prefix> {
+    prefixes.iter().find(|prefix| prefix.contains(address))
+}
+
+pub fn explain(config: &Config, question: &Question) -> Result<Explanation, ConfigError> {
+    let Question { from, to, port, tcp, dscp } = *question;
+    let dscp = Dscp::new(dscp).ok_or_else(|| ConfigError("a DSCP is 0 to 63".into()))?;
+    let spec_of =
+        |service: &Service| service.ports.iter().copied().find(|spec| spec.covers(tcp, port));
+    let listing = || config.services.iter().filter(|service| spec_of(service).is_some());
+    if let Some(scoped) = listing().find(|service| to.is_none() && !service.addresses.is_empty()) {
+        let name = &scoped.name;
+        return Err(ConfigError(format!(
+            "service {name:?} protects port {port} only at some addresses; give --to IP"
+        )));
+    }
+
+    let ids = Ids::default().carried_to(config);
+    let rules = compile(config, &ids)?.rules;
+    let found = rules.port(tcp, port, Address::from(to.unwrap_or(from))).and_then(|found| {
+        let service = listing().find(|service| ids.service(&service.name) == found.service())?;
+        Some((found, service, spec_of(service)?, rules.source(from.into(), found.service())?))
+    });
+    let Some((found, service, spec, source)) = found else {
+        let at =
+            to.filter(|_| listing().count() > 0).map(|to| format!(" at {to}")).unwrap_or_default();
+        let step =
+            format!("no service protects {} port {port}{at}", if tcp { "TCP" } else { "UDP" });
+        return Ok(Explanation { steps: vec![step], protected: None });
+    };
+
+    let mut steps = vec![format!("port {port} is in service {:?}, listed as {spec}", service.name)];
+    let (mut tier, marking) = classify(&rules, found, source, dscp);
+    if let Some(prefix) = matching(&config.exempt, from) {
+        steps.push(format!("{from} is exempt, by {prefix}"));
+        tier = Tier::P0;
+    } else {
+        steps.push(unmarked_step(config, service, spec.tier, from));
+        let (mark, marked) = (NamedDscp(dscp), rules.dscp_tier(dscp).unwrap_or(tier));
+        steps.extend(match (marking, matching(&config.trust_dscp, from)) {
+            (Marking::Trusted, Some(prefix)) => {
+                Some(format!("DSCP {mark} makes it {marked}: trust-dscp has {prefix}"))
+            }
+            (Marking::Lowered, _) => {
+                Some(format!("DSCP {mark} lowers it to {marked}: untrusted-dscp is \"lower\""))
+            }
+            (Marking::Ignored, _) => {
+                Some(format!("DSCP {mark} ({marked}) is ignored: {from} is not in trust-dscp"))
+            }
+            _ => (dscp != Dscp::UNMARKED).then(|| format!("DSCP {mark} is mapped to no tier")),
+        });
+        let quota =
+            config.quotas.iter().find(|quota| Some(ids.group(&quota.name)) == source.group());
+        steps.extend(quota.and_then(|quota| {
+            let (name, limit) = (&quota.name, quota.limits[tier.index()]?);
+            Some(format!(
+                "quota {name:?} allows {limit} in {tier}; the excess counts as {} or lower",
+                tier.for_retry()
+            ))
+        }));
+    }
+    let action =
+        if spec.protocol == Protocol::Tcp { service.actions[tier.index()] } else { Action::Drop };
+    let (service, dry_run) = (service.name.clone(), service.dry_run);
+    Ok(Explanation {
+        steps,
+        protected: Some(Protected {
+            service,
+            tier,
+            action: ActionName::from(action).to_string(),
+            dry_run,
+        }),
+    })
+}
+
+fn unmarked_step(
+    config: &Config,
+    service: &Service,
+    port_tier: Option<Tier>,
+    from: IpAddr,
+) -> String {
+    let rule = service
+        .rules
+        .iter()
+        .zip(1..)
+        .find_map(|(rule, number)| Some((number, matching(&rule.sources, from)?, rule.tier)));
+    match (rule, port_tier) {
+        (Some((number, prefix, tier)), _) => {
+            format!("rule {number} makes it {tier}: its sources have {prefix}")
+        }
+        (None, Some(tier)) => format!("the port makes it {tier}"),
+        (None, None) => format!("default-tier makes it {}", config.default_tier),
+    }
+}

@@ -1,0 +1,22 @@
+//! The daemon and command line of shedder. Applications that want to read or set a tier need only
+//! the `shedder-common` crate; this library exists for the binary, the tests and the benchmarks.
+//!
+//! Imports run one way: `cli → daemon → adapters → control → config`. The adapters are `datapath`,
+//! `signals`, `ctl` and `metrics`.
+
+pub mod cli;
+pub mod clock;
+pub mod config;
+pub mod control;
+pub mod ctl;
+mod daemon;
+pub mod datapath;
+pub mod explain;
+mod logging;
+pub mod metrics;
+mod privileges;
+pub mod rules;
+pub mod signals;
+pub mod sockets;
+pub mod status;
+pub mod text;

@@ -1,0 +1,148 @@
+//! The maps in ordinary memory, on a clock that the caller sets.
+
+use std::cell::{Cell, RefCell};
+
+use bytemuck::{Zeroable, zeroed_vec};
+use shedder_common::{
+    MAX_GROUPS, MAX_SERVICES, Tier,
+    counters::{GroupCounters, ServiceCounters},
+    flow::Keys,
+    gate::{Gate, Meter},
+    maps::{
+        EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample, Settings, Shared,
+        WATCH_SLOTS, Word,
+    },
+    packet::Tuple,
+    rules::{GroupId, Rules, ServiceId},
+};
+
+use super::Compiled;
+
+pub struct NativeMaps {
+    now: Nanos,
+    settings: Settings,
+    rules: Box<Rules>,
+    gates: [Gate; MAX_SERVICES],
+    shared: Vec<Shared>,
+    group_shared: Vec<GroupShared>,
+    flows: Vec<Word>,
+    watches: Vec<Word>,
+    exchanges: Vec<[Word; 2]>,
+    open: Vec<Word>,
+    counters: RefCell<Vec<ServiceCounters>>,
+    group_counters: RefCell<Vec<GroupCounters>>,
+    unparsed: Cell<u64>,
+    sample: Cell<Option<Sample>>,
+}
+
+impl NativeMaps {
+    pub fn new(Compiled { rules, features }: Compiled) -> Self {
+        // Fixed keys make a replay repeatable, and nothing here faces a network.
+        let mut random = fastrand::Rng::with_seed(0);
+        let keys = Keys::from_random(std::array::from_fn(|_| random.u8(..)));
+        Self {
+            now: 0,
+            settings: Settings { features, tick_ns: 0, keys },
+            rules,
+            gates: [Gate::zeroed(); MAX_SERVICES],
+            shared: zeroed_vec(MAX_SERVICES),
+            group_shared: zeroed_vec(MAX_GROUPS),
+            flows: zeroed_vec(FLOW_SLOTS),
+            watches: zeroed_vec(WATCH_SLOTS),
+            exchanges: zeroed_vec(EXCHANGE_SLOTS),
+            open: zeroed_vec(OPEN_SLOTS),
+            counters: RefCell::new(zeroed_vec(MAX_SERVICES)),
+            group_counters: RefCell::new(zeroed_vec(MAX_GROUPS)),
+            unparsed: Cell::new(0),
+            sample: Cell::new(None),
+        }
+    }
+
+    pub fn set_time(&mut self, now: Nanos) {
+        self.now = now;
+    }
+
+    pub fn set_gate(&mut self, service: ServiceId, keep: Tier, meter: Meter) {
+        self.gates[service.index()] = Gate::leased(self.now, keep, meter);
+    }
+
+    /// Leases every service at `keep`, as an override does.
+    pub fn set_keep_tier(&mut self, keep: Tier) {
+        self.gates.fill(Gate::leased(self.now, keep, Meter::default()));
+    }
+
+    pub fn counters(&self, service: ServiceId) -> ServiceCounters {
+        self.counters.borrow()[service.index()]
+    }
+
+    pub fn unparsed(&self) -> u64 {
+        self.unparsed.get()
+    }
+
+    /// The sample that the last frame gave, if any.
+    pub fn take_sample(&self) -> Option<Sample> {
+        self.sample.take()
+    }
+}
+
+impl Maps for NativeMaps {
+    fn now(&self) -> Nanos {
+        self.now
+    }
+
+    fn settings(&self) -> Option<&Settings> {
+        Some(&self.settings)
+    }
+
+    fn rules(&self) -> Option<&Rules> {
+        Some(&self.rules)
+    }
+
+    fn gate(&self, service: ServiceId) -> Option<&Gate> {
+        self.gates.get(service.index())
+    }
+
+    fn shared(&self, service: ServiceId) -> Option<&Shared> {
+        self.shared.get(service.index())
+    }
+
+    fn group_shared(&self, group: GroupId) -> Option<&GroupShared> {
+        self.group_shared.get(group.index())
+    }
+
+    fn flow(&self, slot: u32) -> Option<&Word> {
+        self.flows.get(slot as usize)
+    }
+
+    fn watch(&self, slot: u32) -> Option<&Word> {
+        self.watches.get(slot as usize)
+    }
+
+    fn exchange(&self, slot: u32) -> Option<&[Word; 2]> {
+        self.exchanges.get(slot as usize)
+    }
+
+    fn open(&self, slot: u32) -> Option<&Word> {
+        self.open.get(slot as usize)
+    }
+
+    fn count(&self, service: ServiceId, update: impl FnOnce(&mut ServiceCounters)) {
+        update(&mut self.counters.borrow_mut()[service.index()]);
+    }
+
+    fn count_group(&self, group: GroupId, update: impl FnOnce(&mut GroupCounters)) {
+        update(&mut self.group_counters.borrow_mut()[group.index()]);
+    }
+
+    fn count_unparsed(&self) {
+        self.unparsed.update(|count| count + 1);
+    }
+
+    fn report(&self, sample: Sample) {
+        self.sample.set(Some(Sample { at: self.now, ..sample }));
+    }
+
+    fn has_connection(&self, _: &Tuple, _: bool) -> bool {
+        false
+    }
+}

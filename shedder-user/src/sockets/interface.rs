@@ -1,0 +1,136 @@
+//! Network interfaces. Read over netlink, since `/sys/class/net` may show another namespace's.
+
+use std::{io, os::fd::OwnedFd};
+
+use bytemuck::{Pod, Zeroable};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink::SocketAddrNetlink};
+
+use super::netlink::{self, Netlink, attributes, split};
+use crate::config::Mode;
+
+const IFLA_XDP_ATTACHED: u16 = 2;
+const IFLA_XDP_PROG_ID: u16 = 4;
+
+/// `ifinfomsg`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Message {
+    family: u16,
+    hardware: u16,
+    index: u32,
+    flags: u32,
+    change: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Interface {
+    pub index: u32,
+    pub name: String,
+    pub alternative_names: Vec<String>,
+    /// The kind of a virtual device, such as `veth`.
+    pub kind: Option<String>,
+    /// Whether its frames start with an Ethernet header.
+    pub is_ethernet: bool,
+    pub is_loopback: bool,
+    pub is_up: bool,
+    pub mtu: u32,
+    pub receive_queues: u32,
+    pub xdp: Option<AttachedXdp>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AttachedXdp {
+    /// Zero if there are several.
+    pub program: u32,
+    pub mode: Mode,
+}
+
+fn text(value: &[u8]) -> String {
+    String::from_utf8_lossy(value).trim_end_matches('\0').into()
+}
+
+fn number(value: &[u8]) -> u32 {
+    split(value).map_or(0, |(number, _)| number)
+}
+
+impl Interface {
+    fn parse(body: &[u8]) -> Option<Self> {
+        let (message, rest) = split::<Message>(body)?;
+        let is_loopback = message.hardware == libc::ARPHRD_LOOPBACK;
+        let mut interface = Self {
+            index: message.index,
+            is_ethernet: is_loopback || message.hardware == libc::ARPHRD_ETHER,
+            is_loopback,
+            is_up: message.flags & libc::IFF_UP as u32 != 0,
+            ..Self::default()
+        };
+        for (kind, value) in attributes(rest) {
+            let nested =
+                |wanted| attributes(value).find(|(kind, _)| *kind == wanted).map(|found| found.1);
+            match kind {
+                libc::IFLA_IFNAME => interface.name = text(value),
+                libc::IFLA_MTU => interface.mtu = number(value),
+                libc::IFLA_NUM_RX_QUEUES => interface.receive_queues = number(value),
+                libc::IFLA_LINKINFO => interface.kind = nested(libc::IFLA_INFO_KIND).map(text),
+                libc::IFLA_PROP_LIST => {
+                    interface.alternative_names =
+                        attributes(value).map(|(_, name)| text(name)).collect();
+                }
+                libc::IFLA_XDP => {
+                    let mode = match nested(IFLA_XDP_ATTACHED) {
+                        None | Some([0]) => continue,
+                        Some([2]) => Mode::Generic,
+                        Some(_) => Mode::Native,
+                    };
+                    let program = nested(IFLA_XDP_PROG_ID).map_or(0, number);
+                    interface.xdp = Some(AttachedXdp { program, mode });
+                }
+                _ => {}
+            }
+        }
+        Some(interface)
+    }
+
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name == name || self.alternative_names.iter().any(|alternative| alternative == name)
+    }
+}
+
+/// Every interface in the calling thread's network namespace.
+pub fn list() -> io::Result<Vec<Interface>> {
+    let (mut found, request) = (Vec::new(), Message::zeroed());
+    Netlink::open(None)?.request(
+        libc::RTM_GETLINK,
+        netlink::DUMP,
+        bytemuck::bytes_of(&request),
+        |body| {
+            found.extend(Interface::parse(body));
+        },
+    )?;
+    Ok(found)
+}
+
+/// Becomes readable when an interface appears, changes or goes.
+pub struct Changes(tokio::io::unix::AsyncFd<OwnedFd>);
+
+impl Changes {
+    pub fn subscribe() -> io::Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
+        net::bind(&socket, &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32))?;
+        // SAFETY: an `OwnedFd` stays open and the same for as long as it lives.
+        Ok(Self(unsafe { tokio::io::unix::AsyncFd::register(socket) }?))
+    }
+
+    /// Waits for a change. What changed is not said: events can be lost, so callers look afresh.
+    pub async fn next(&self) -> io::Result<()> {
+        let mut ready = self.0.readable().await?;
+        let mut discard = [0; 64];
+        while matches!(
+            net::recv(self.0.get_ref(), &mut discard, net::RecvFlags::DONTWAIT),
+            Ok(_) | Err(rustix::io::Errno::NOBUFS)
+        ) {}
+        ready.clear_ready();
+        Ok(())
+    }
+}

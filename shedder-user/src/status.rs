@@ -1,0 +1,203 @@
+//! One snapshot of the daemon, which every view renders. Its JSON form is a public interface.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use shedder_common::Tier;
+
+use crate::config::Unit;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub version: String,
+    /// Times are RFC 3339, in UTC.
+    pub started: String,
+    pub interfaces: Vec<InterfaceStatus>,
+    pub paused: bool,
+    pub paused_until: Option<String>,
+    pub services: Vec<ServiceStatus>,
+    pub groups: Vec<GroupStatus>,
+    /// Frames passed because their headers could not be read.
+    pub unparsed: u64,
+    pub reloads: u64,
+    pub failed_reloads: u64,
+    pub dropped_log_lines: u64,
+    pub ticks: u64,
+    /// Ticks that began more than a tick late.
+    pub late_ticks: u64,
+    /// The CPU time that the control thread has used.
+    pub tick_cpu_seconds: f64,
+    /// Those of every service too, each with its service's name.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InterfaceStatus {
+    pub name: String,
+    pub attached: bool,
+    /// `native` or `generic`, while attached.
+    pub mode: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceStatus {
+    pub name: String,
+    pub ports: Vec<String>,
+    pub law: String,
+    /// In dry-run, whether it would be.
+    pub shedding: bool,
+    pub keep_tier: u8,
+    /// When either of those two last changed.
+    pub since: String,
+    pub dry_run: bool,
+    #[serde(rename = "override")]
+    pub overridden: Option<OverrideStatus>,
+    pub pressure: Option<f64>,
+    pub deciding_signal: Option<String>,
+    /// Connections a second, while the adaptive law is engaged.
+    pub admit_rate: Option<f64>,
+    pub capacity: Option<f64>,
+    pub p0_overload: bool,
+    /// Where the signals are read.
+    pub scope: Option<String>,
+    pub signals: Vec<SignalStatus>,
+    pub tiers: Vec<TierStatus>,
+    pub exempt: u64,
+    pub marks: Marks,
+    pub replies: Replies,
+    pub most_shed: Vec<ShedSource>,
+    /// The newest is last.
+    pub decisions: Vec<Event>,
+    pub warnings: Vec<String>,
+}
+
+impl ServiceStatus {
+    pub fn state(&self) -> String {
+        describe(self.shedding, self.dry_run, self.keep_tier)
+    }
+}
+
+/// What is being done, in a few words.
+pub fn describe(shedding: bool, dry_run: bool, keep_tier: u8) -> String {
+    let doing = match (shedding, dry_run) {
+        (false, false) => "admitting everything",
+        (false, true) => "admitting everything (dry-run)",
+        (true, false) => "shedding",
+        (true, true) => "would be shedding (dry-run)",
+    };
+    format!("{doing}, keep-tier {keep_tier}")
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OverrideStatus {
+    pub keep_tier: u8,
+    pub until: String,
+    pub remaining_seconds: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SignalStatus {
+    pub name: String,
+    pub value: Option<f64>,
+    pub limit: f64,
+    pub unit: Unit,
+    pub state: Health,
+    /// Why it is unknown.
+    pub reason: Option<String>,
+}
+
+impl SignalStatus {
+    pub fn pressure(&self) -> Option<f64> {
+        self.value.map(|value| value / self.limit)
+    }
+
+    pub fn shown_value(&self) -> String {
+        self.value.map_or_else(|| "unknown".into(), |value| self.unit.show(value))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Ok,
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TierStatus {
+    pub tier: Tier,
+    pub admitted: u64,
+    pub shed: u64,
+    pub would_shed: u64,
+    pub retries: u64,
+    pub retries_admitted: u64,
+    pub evicted: u64,
+    pub would_evict: u64,
+}
+
+impl TierStatus {
+    pub fn attempts(&self) -> u64 {
+        self.admitted + self.shed + self.would_shed
+    }
+}
+
+/// First attempts, by what became of their DSCP.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Marks {
+    pub trusted: u64,
+    /// From a trusted source, with no mapped DSCP.
+    pub missing: u64,
+    /// From an untrusted source, to no effect.
+    pub ignored: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Replies {
+    pub reset: u64,
+    pub http_503: u64,
+    /// Past the budget, or to an address that must not be answered.
+    pub dropped: u64,
+    /// The driver had no room for them.
+    pub failed: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShedSource {
+    pub source: IpAddr,
+    /// Estimated from samples.
+    pub shed: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub at: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct GroupStatus {
+    pub name: String,
+    pub tiers: Vec<GroupTierStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupTierStatus {
+    pub tier: Tier,
+    /// First attempts that the rules or a trusted mark put in this tier.
+    pub claimed: u64,
+    /// Those that were in this tier after the quota.
+    pub effective: u64,
+    /// Of the claimed, those moved to a lower tier.
+    pub demoted: u64,
+    pub quota: Option<String>,
+    /// What the group claimed of late over its quota: above 1, it is being demoted.
+    pub quota_use: Option<f64>,
+}
+
+pub fn timestamp(time: std::time::SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
+}
