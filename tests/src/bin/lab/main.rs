@@ -1,0 +1,46 @@
+//! The demo, benchmarks, soak and fuzzer that `cargo xtask` runs, and the server that they use.
+
+mod bench;
+mod demo;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use lab::{fuzz, host::private_bpffs, server};
+
+#[derive(Parser)]
+enum Command {
+    Serve {
+        style: server::Style,
+        port: u16,
+        capacity: f64,
+    },
+    Demo,
+    Bench(bench::Bench),
+    /// Mutates inputs to each parser
+    Fuzz {
+        /// For each parser
+        #[arg(long, default_value_t = 60)]
+        seconds: u64,
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
+}
+
+fn main() -> Result<()> {
+    match Command::parse() {
+        Command::Serve { style, port, capacity } => server::serve(style, port, capacity),
+        Command::Demo => demo::run(),
+        Command::Bench(bench) => private_bpffs().and_then(|()| bench.run()),
+        Command::Fuzz { seconds, seed } => fuzz::TARGETS.iter().try_for_each(|target| {
+            const BATCH: u64 = 10_000;
+            let (start, mut batches, mut accepted) = (std::time::Instant::now(), 0, 0);
+            while start.elapsed().as_secs() < seconds {
+                accepted += target.run(seed.wrapping_shl(32) + batches, BATCH);
+                batches += 1;
+            }
+            println!("{}: {} inputs, {accepted} accepted, no fault", target.name, batches * BATCH);
+            ensure!(accepted > 0, "no input got past the parser's first checks");
+            Ok(())
+        }),
+    }
+}

@@ -1,0 +1,227 @@
+//! Seeded mutation fuzzing of shedder's own parsers. The tests run it briefly, `xtask fuzz` for long.
+
+use std::net::IpAddr;
+
+use etherparse::{LaxNetSlice, LaxSlicedPacket, NetSlice, SlicedPacket, TransportSlice};
+use fastrand::Rng;
+use shedder::{
+    config::{PortSpec, Source},
+    ctl::Request,
+    rules::{Ids, compile},
+    signals::parse,
+};
+use shedder_common::packet::{Headers, Packet};
+
+use crate::packets;
+
+pub struct Target {
+    pub name: &'static str,
+    seeds: fn() -> Vec<Vec<u8>>,
+    /// Panics if the parser is wrong. Returns whether it accepted the input.
+    check: fn(&[u8]) -> bool,
+}
+
+pub const TARGETS: [Target; 5] = [
+    Target { name: "packet", seeds: packet_seeds, check: packet },
+    Target {
+        name: "port-spec",
+        seeds: || texts(&["8080", "9000-9099/tcp=P3", "443/quic = critical", "1-65535/udp"]),
+        check: port_spec,
+    },
+    Target {
+        name: "config",
+        seeds: || texts(&[packets::CONFIG, include_str!("../fixtures/everything.toml")]),
+        check: config,
+    },
+    Target { name: "control", seeds: control_seeds, check: control },
+    Target { name: "kernel-text", seeds: kernel_text_seeds, check: kernel_text },
+];
+
+impl Target {
+    /// Checks `count` inputs, and returns how many the parser accepted.
+    pub fn run(&self, seed: u64, count: u64) -> u64 {
+        let (mut random, seeds) = (Rng::with_seed(seed), (self.seeds)());
+        let check = |_: &u64| {
+            let input = mutate(&mut random, &seeds);
+            std::panic::catch_unwind(|| (self.check)(&input)).unwrap_or_else(|_| {
+                panic!("{} with seed {seed} fails on b\"{}\"", self.name, input.escape_ascii())
+            })
+        };
+        (0..count).filter(check).count() as u64
+    }
+}
+
+/// One of `seeds` with a few bytes changed, cut, repeated or borrowed from another.
+pub fn mutate(random: &mut Rng, seeds: &[Vec<u8>]) -> Vec<u8> {
+    const TELLING: &[u8] =
+        b"\x00\x01\x06\x11\x2b\x2c\x33\x3c\x45\x4f\x60\x80\x81\x86\xdd\xff09 -/=.%\"\n";
+    let mut input = seeds[random.usize(..seeds.len())].clone();
+    for _ in 0..random.usize(1..4) {
+        // Headers are at the front.
+        let reach = if random.bool() { input.len().min(90) } else { input.len() };
+        let at = random.usize(..=reach);
+        let end = (at + random.usize(1..12)).min(input.len());
+        match (random.u8(..12), input.get_mut(at)) {
+            (0..3, Some(byte)) => *byte ^= 1 << random.u8(..8),
+            (3..6, Some(byte)) => *byte = TELLING[random.usize(..TELLING.len())],
+            (6, Some(byte)) => *byte = random.u8(..),
+            (7, _) => input.truncate(at),
+            (8, _) => _ = input.drain(at..end),
+            (9, _) => _ = input.splice(at..at, *b"99999999999999999999"),
+            _ => {
+                let other = &seeds[random.usize(..seeds.len())];
+                let piece = other.iter().skip(random.usize(..other.len())).take(end - at + 1);
+                input.splice(at..at, piece.copied());
+            }
+        }
+    }
+    input
+}
+
+fn texts(texts: &[&str]) -> Vec<Vec<u8>> {
+    texts.iter().map(|text| text.as_bytes().into()).collect()
+}
+
+pub fn packet_seeds() -> Vec<Vec<u8>> {
+    let is_varied = |case: &packets::Case| {
+        !case.name.contains("DSCP") && !case.name.contains("flags") && case.frame.len() < 1500
+    };
+    packets::table().into_iter().filter(is_varied).map(|case| case.frame).collect()
+}
+
+/// Source, destination port, traffic class without ECN, and for TCP the SYN and ACK flags.
+type Essence = (IpAddr, u16, u8, Option<(bool, bool)>);
+
+fn essence(source: IpAddr, dscp: u8, transport: Option<TransportSlice>) -> Option<Essence> {
+    match transport? {
+        TransportSlice::Tcp(tcp) => Some((
+            source.to_canonical(),
+            tcp.destination_port(),
+            dscp,
+            Some((tcp.syn(), tcp.ack())),
+        )),
+        TransportSlice::Udp(udp) => {
+            Some((source.to_canonical(), udp.destination_port(), dscp, None))
+        }
+        _ => None,
+    }
+}
+
+/// What etherparse finds in a frame that it considers valid, where shedder claims to look.
+fn strictly(frame: &[u8]) -> Option<Essence> {
+    let packet = SlicedPacket::from_ethernet(frame).ok()?;
+    let is_plain_link = matches!(frame[12..14], [0x08, 0x00] | [0x86, 0xdd])
+        || packet.link_exts.len() <= 2
+            && (0..packet.link_exts.len())
+                .all(|tag| matches!(frame[12 + 4 * tag..][..2], [0x81, 0x00] | [0x88, 0xa8]));
+    match packet.net.filter(|_| is_plain_link)? {
+        NetSlice::Ipv4(ip) if ip.extensions().is_empty() => {
+            essence(ip.header().source_addr().into(), ip.header().dcp().value(), packet.transport)
+        }
+        // A length of zero is for jumbograms, which shedder passes.
+        NetSlice::Ipv6(ip)
+            if ip.header().payload_length() > 0
+                && ip.extensions().clone().into_iter().count() <= 8 =>
+        {
+            essence(
+                ip.header().source_addr().into(),
+                ip.header().traffic_class() >> 2,
+                packet.transport,
+            )
+        }
+        _ => None,
+    }
+}
+
+fn packet(frame: &[u8]) -> bool {
+    for plain in [false, true].into_iter().filter_map(|v6| Headers::locate_plain_tcp(frame, v6)) {
+        assert_eq!(Headers::locate(frame), Ok(plain), "the short cut disagrees");
+    }
+    let ours = Headers::locate(frame).ok().and_then(|headers| {
+        let Packet { tuple, dscp, flags, .. } = Packet::read(frame, &headers)?;
+        let flags = headers.tcp.then_some((flags & 0x02 != 0, flags & 0x10 != 0));
+        Some((tuple.source.into(), tuple.destination_port(), dscp.value(), flags))
+    });
+    if let Some(theirs) = strictly(frame) {
+        assert_eq!(ours, Some(theirs), "a valid packet is missed or misread");
+    }
+    // etherparse stops at any fragment, where shedder reads the first; otherwise they must agree.
+    let lax = LaxSlicedPacket::from_ethernet(frame).ok();
+    let theirs = lax.and_then(|packet| match packet.net? {
+        LaxNetSlice::Ipv4(ip) if !ip.is_payload_fragmented() => Some(essence(
+            ip.header().source_addr().into(),
+            ip.header().dcp().value(),
+            packet.transport,
+        )),
+        // It also refuses some orders of extension headers that a receiver may accept.
+        LaxNetSlice::Ipv6(ip) if !ip.is_payload_fragmented() && packet.transport.is_some() => {
+            Some(essence(
+                ip.header().source_addr().into(),
+                ip.header().traffic_class() >> 2,
+                packet.transport,
+            ))
+        }
+        _ => None,
+    });
+    if let (Some(_), Some(theirs)) = (ours, theirs) {
+        assert_eq!(ours, theirs, "a packet is found where there is none");
+    }
+    ours.is_some()
+}
+
+fn port_spec(input: &[u8]) -> bool {
+    let parsed = String::from_utf8_lossy(input).parse::<PortSpec>();
+    parsed.inspect(|spec| assert_eq!(spec.to_string().parse(), Ok(*spec))).is_ok()
+}
+
+fn config(input: &[u8]) -> bool {
+    let parsed = Source::default().parse(&String::from_utf8_lossy(input));
+    parsed
+        .inspect(|config| assert!(compile(config, &Ids::default().carried_to(config)).is_ok()))
+        .is_ok()
+}
+
+fn control_seeds() -> Vec<Vec<u8>> {
+    texts(&[
+        r#"{"command":"status"}"#,
+        r#"{"command":"override","keep_tier":"P1","lasting":{"secs":60,"nanos":0},"service":"shop"}"#,
+        r#"{"command":"pause","lasting":{"secs":18446744073709551,"nanos":999999999}}"#,
+        r#"{"command":"report","name":"db","value":1.5e3,"lasting":{"secs":1,"nanos":0},"service":null}"#,
+        r#"{"command":"explain","from":"::1","to":null,"port":80,"tcp":true,"dscp":46}"#,
+    ])
+}
+
+fn control(input: &[u8]) -> bool {
+    let encodes_again = |request: &Request| {
+        let again = Request::parse(&serde_json::to_vec(request).expect("encodes"));
+        assert_eq!(again.as_ref().map(std::mem::discriminant), Ok(std::mem::discriminant(request)));
+    };
+    Request::parse(input).inspect(encodes_again).is_ok()
+}
+
+fn kernel_text_seeds() -> Vec<Vec<u8>> {
+    texts(&[
+        "cpu  8 0 4 90 1 0 2 3 0 0\ncpu0 18446744073709551615 0 2 45 1 0 1 2 0 0\ncpu1 4 0 2 45 0 0 1 1 0 0\nintr 5\n",
+        "some avg10=0.00 avg60=0.19 avg300=3.25 total=30564077\nfull avg10=0.00 total=0\n",
+        "usage_usec 5200\nuser_usec 4000\n",
+        "50000 100000\n",
+        "0.10 0.20 0.30 2/345 6789\n",
+        "42 (a) b) R 1 42 42 0 -1 4194304 100 0 0 0 5 6 0 0 20 0 7 0 100\n",
+        "2:cpu,cpuacct:/a:b\n0::/system.slice/shop.service\n",
+    ])
+}
+
+fn kernel_text(input: &[u8]) -> bool {
+    let text = &String::from_utf8_lossy(input);
+    let quota = parse::cpu_quota(text).inspect(|cpus| assert!(cpus.is_finite() && *cpus > 0.0));
+    [
+        parse::cpu_times(text).count() > 0,
+        parse::stalled(text).is_some(),
+        parse::cpu_usage(text).is_some(),
+        quota.is_some(),
+        parse::host_threads(text).is_some(),
+        parse::thread_stat(text).is_some(),
+        parse::membership(text, "cpu").is_some(),
+    ]
+    .contains(&true)
+}

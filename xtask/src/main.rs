@@ -1,0 +1,127 @@
+//! `cargo xtask`: builds as the user, installs what is missing, and uses sudo only to run.
+
+#[path = "../../shedder-user/bpf_toolchain.rs"]
+mod bpf_toolchain;
+mod setup;
+mod shell;
+
+use std::{ffi::OsString, os::unix::process::CommandExt, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use shell::{Profile, as_root, cargo, run, target_dir};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build target/release/shedder, with the BPF programs embedded
+    Build,
+    /// Build, then run shedder as root: cargo xtask run -- --iface eth0 --port 8080
+    Run {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Overload a server in a network namespace, without shedder and with it
+    Demo,
+    /// Run every test; those against the kernel run as root
+    Test {
+        /// Only the tests whose name contains this
+        filter: Option<String>,
+    },
+    /// Check formatting, and run clippy with warnings denied, on the BPF crate too
+    Lint,
+    /// Run a benchmark: packet, overload, control, refuse or daemon
+    Bench(LabArguments),
+    /// Run steady traffic through a daemon under random faults
+    Soak(LabArguments),
+    /// Feed mutated input to shedder's parsers
+    Fuzz(LabArguments),
+}
+
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+struct LabArguments {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    setup::bpf_toolchain()?;
+    match task {
+        Task::Build => build(Profile::Release)
+            .map(|built| eprintln!("xtask: built {}", built.join("shedder").display())),
+        Task::Run { arguments } => {
+            let mut shedder = as_root(build(Profile::Release)?.join("shedder"))?;
+            let names_command =
+                arguments.first().is_some_and(|first| !first.to_string_lossy().starts_with('-'));
+            hand_over(shedder.args((!names_command).then_some("run")).args(arguments))
+        }
+        Task::Demo => lab("demo", setup::NETWORK_TOOLS, &[]),
+        Task::Test { filter } => test(filter.as_deref()),
+        Task::Lint => lint(),
+        Task::Bench(LabArguments { arguments }) => lab("bench", setup::BENCH_TOOLS, &arguments),
+        Task::Soak(LabArguments { arguments }) => lab("soak", setup::NETWORK_TOOLS, &arguments),
+        Task::Fuzz(LabArguments { arguments }) => {
+            // This profile checks for overflow.
+            hand_over(
+                Command::new(build_with_lab(Profile::Test)?.join("shedder-lab"))
+                    .arg("fuzz")
+                    .args(arguments),
+            )
+        }
+    }
+}
+
+/// Returns the directory with the binary.
+fn build(profile: Profile) -> Result<PathBuf> {
+    run(cargo("build").args(["--package", "shedder-user"]).args(profile.flag()))?;
+    Ok(profile.directory())
+}
+
+fn build_with_lab(profile: Profile) -> Result<PathBuf> {
+    run(cargo("build").args(["--bin", "shedder", "--bin", "shedder-lab"]).args(profile.flag()))?;
+    Ok(profile.directory())
+}
+
+/// Becomes the command, so that signals and the exit status are its own.
+fn hand_over(command: &mut Command) -> Result<()> {
+    Err(command.exec()).with_context(|| format!("cannot run {}", command.get_program().display()))
+}
+
+fn lab(what: &str, tools: &[setup::Tool], arguments: &[OsString]) -> Result<()> {
+    setup::tools(tools)?;
+    hand_over(
+        as_root(build_with_lab(Profile::Release)?.join("shedder-lab"))?.arg(what).args(arguments),
+    )
+}
+
+/// Builds the tests, and returns the one that needs root.
+fn build_tests() -> Result<PathBuf> {
+    run(cargo("test").arg("--no-run"))?;
+    let listing =
+        shell::output(cargo("test").args(["--no-run", "--quiet", "--message-format=json"]))?;
+    let mut executables = listing
+        .split("\"executable\":\"")
+        .filter_map(|rest| Some(PathBuf::from(rest.split_once('"')?.0)));
+    let is_it = |path: &PathBuf| {
+        path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("kernel-"))
+    };
+    executables.find(is_it).context("cargo built no kernel test")
+}
+
+fn test(filter: Option<&str>) -> Result<()> {
+    setup::tools(setup::NETWORK_TOOLS)?;
+    let kernel_tests = build_tests()?;
+    run(cargo("test").args(["--lib", "--test", "cli", "--test", "simulation"]).args(filter))?;
+    run(cargo("test").arg("--doc").args(filter))?;
+    run(as_root(kernel_tests)?.args(filter))
+}
+
+fn lint() -> Result<()> {
+    run(cargo("fmt").args(["--all", "--check"]))?;
+    run(cargo("clippy").args(["--workspace", "--all-targets", "--", "--deny", "warnings"]))?;
+    let mut clippy = cargo("clippy");
+    bpf_toolchain::configure(&mut clippy, &target_dir().join("bpf-objects"));
+    run(clippy.args(["--", "--deny", "warnings"]))
+}

@@ -1,0 +1,75 @@
+//! Installing what is missing.
+
+use std::{os::unix::fs::symlink, process::Command};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    bpf_toolchain::{INSTALL_LINKER, INSTALL_RUST_SRC, has_linker, rust_src},
+    shell::{as_root, cargo, output, run, which},
+};
+
+/// A program, and the Debian package that has it.
+pub type Tool = (&'static str, &'static str);
+
+pub const NETWORK_TOOLS: &[Tool] = &[("ip", "iproute2"), ("ethtool", "ethtool")];
+pub const BENCH_TOOLS: &[Tool] = &[
+    NETWORK_TOOLS[0],
+    NETWORK_TOOLS[1],
+    ("xdp-filter", "xdp-tools"),
+    ("nft", "nftables"),
+    ("haproxy", "haproxy"),
+    ("nginx", "nginx-light"),
+    ("node", "nodejs"),
+];
+
+pub fn bpf_toolchain() -> Result<()> {
+    if !rust_src("rustc").exists() {
+        eprintln!("xtask: the BPF programs need rust-src; installing it");
+        run(Command::new("rustup").args(INSTALL_RUST_SRC))
+            .or_else(|error| rust_src_from_conda().context(error))?;
+    }
+    if !has_linker() {
+        eprintln!(
+            "xtask: the BPF programs need bpf-linker; installing it, which takes a minute or two"
+        );
+        run(cargo(INSTALL_LINKER[0]).args(&INSTALL_LINKER[1..]))?;
+        ensure!(
+            has_linker(),
+            "bpf-linker is installed but not found; add cargo's bin directory to PATH"
+        );
+    }
+    Ok(())
+}
+
+/// For machines where rustup cannot download.
+fn rust_src_from_conda() -> Result<()> {
+    let micromamba =
+        which("micromamba").context("install rust-src with rustup or your package manager")?;
+    let version = output(Command::new("rustc").arg("--version"))?;
+    let version = version.split(' ').nth(1).context("rustc gives no version")?;
+    let wanted = rust_src("rustc");
+    let sources = wanted.parent().context("rustc gives no sysroot")?;
+    let prefix = sources.with_file_name("conda-src");
+    let package = format!("rust-src={version}");
+    run(Command::new(micromamba)
+        .args(["create", "--yes", "--no-deps", "--channel", "conda-forge", &package, "--prefix"])
+        .arg(&prefix))?;
+    std::fs::create_dir_all(sources)?;
+    Ok(symlink(prefix.join("lib/rustlib/src/rust"), &wanted)?)
+}
+
+pub fn tools(tools: &[Tool]) -> Result<()> {
+    let missing: Vec<_> =
+        tools.iter().filter(|(program, _)| which(program).is_none()).map(|tool| tool.1).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    ensure!(which("apt-get").is_some(), "install your distribution's packages for: {names}");
+    eprintln!("xtask: installing {names}");
+    run(as_root("apt-get")?.args(["update", "-qq"]))?;
+    run(as_root("DEBIAN_FRONTEND=noninteractive")?
+        .args(["apt-get", "install", "-qq", "--yes", "--no-install-recommends"])
+        .args(missing))
+}
