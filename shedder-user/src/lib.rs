@@ -4,6 +4,7 @@
 //! Imports run one way: `cli → daemon → adapters → control → config`. The adapters are `datapath`,
 //! `signals`, `ctl` and `metrics`.
 
+pub mod capture;
 pub mod cli;
 pub mod clock;
 pub mod config;

@@ -1,1 +1,59 @@
-fn main() {}
+//! Tests against the real kernel: the loaded program, the real daemon, and real sockets between
+//! network namespaces. They need root, and run one at a time because some measure the machine.
+
+mod attaching;
+mod control;
+mod honesty;
+mod kit;
+mod lifecycle;
+mod refusals;
+mod replies;
+mod rig;
+mod signals;
+mod verdicts;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use rig::Skip;
+
+type Test = (&'static str, fn() -> anyhow::Result<()>);
+
+/// Lists a module's tests under their names.
+macro_rules! tests {
+    ($($name:ident),+ $(,)?) => {
+        pub const TESTS: &[crate::Test] = &[$((concat!(module_path!(), "::", stringify!($name)), $name)),+];
+    };
+}
+use tests;
+
+fn main() -> ExitCode {
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let unusable =
+        lab::host::private_bpffs().err().map(|error| format!("{error:#}; use `cargo xtask test`"));
+    let is_ci = std::env::var_os("CI").is_some();
+    let on_virtio = std::env::var_os("SHEDDER_IN_VM").map_or(&[][..], |_| attaching::VIRTIO_TESTS);
+    let modules = [
+        verdicts::TESTS,
+        replies::TESTS,
+        lifecycle::TESTS,
+        on_virtio,
+        attaching::TESTS,
+        signals::TESTS,
+        control::TESTS,
+        refusals::TESTS,
+        honesty::TESTS,
+        kit::TESTS,
+    ];
+    let trial = |&(name, test): &Test| {
+        let unusable = unusable.clone();
+        Trial::ignorable_test(name.trim_start_matches("kernel::"), move || {
+            match unusable.map_or_else(test, |why| Err(Skip(why).into())) {
+                Ok(()) => Ok(Completion::Completed),
+                Err(error) if error.is::<Skip>() && !is_ci => Ok(Completion::ignored_with(error)),
+                Err(error) => Err(format!("{error:?}").into()),
+            }
+        })
+    };
+    libtest_mimic::run(&arguments, modules.into_iter().flatten().map(trial).collect()).exit_code()
+}

@@ -11,7 +11,7 @@ use std::{
 use lab::frame::Frame;
 use shedder::{
     config::{Service, Source},
-    control::{Controller, Evidence, Reading, Sample, TICK, Traffic},
+    control::{Controller, Evidence, Reading, Sample, TICK, Traffic, eviction::Terms},
     rules::{Ids, compile, native::NativeMaps},
     signals::queue::{Door, QueueMeter},
 };
@@ -366,7 +366,7 @@ impl Host<'_> {
             traffic: &self.traffic,
             readings: &readings,
             enforced: true,
-            shield: Tier::P0,
+            eviction: Terms::NONE,
         };
         let decision = self.controller.step(now, &self.service, &sample);
         self.maps.set_gate(id, decision.keep, decision.meter);

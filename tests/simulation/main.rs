@@ -1,6 +1,7 @@
-//! The adaptive law in closed loop, on virtual time.
+//! Seeded tests that need no kernel: the adaptive law in closed loop on virtual time, and the parsers.
 
 mod host;
+mod parsers;
 
 use host::{Outcome, Scenario, at_load, run};
 use shedder_common::Tier;

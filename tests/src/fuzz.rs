@@ -219,7 +219,7 @@ fn kernel_text(input: &[u8]) -> bool {
         parse::stalled(text).is_some(),
         parse::cpu_usage(text).is_some(),
         quota.is_some(),
-        parse::host_threads(text).is_some(),
+        parse::runnable(text).is_some(),
         parse::thread_stat(text).is_some(),
         parse::membership(text, "cpu").is_some(),
     ]

@@ -166,6 +166,16 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(stdout)
 }
 
+/// The CPU time that a process's living threads have used.
+pub fn cpu_time(pid: u32) -> Result<Duration> {
+    let mut nanos = 0;
+    for task in fs::read_dir(format!("/proc/{pid}/task"))? {
+        let stat = fs::read_to_string(task?.path().join("schedstat"))?;
+        nanos += stat.split(' ').next().unwrap_or_default().parse::<u64>()?;
+    }
+    Ok(Duration::from_nanos(nanos))
+}
+
 /// A child that is killed when dropped.
 pub struct Process(pub Child);
 
@@ -186,14 +196,8 @@ impl Process {
         Ok(self.0.wait()?)
     }
 
-    /// The CPU time that its living threads have used.
     pub fn cpu_time(&self) -> Result<Duration> {
-        let mut nanos = 0;
-        for task in fs::read_dir(format!("/proc/{}/task", self.0.id()))? {
-            let stat = fs::read_to_string(task?.path().join("schedstat"))?;
-            nanos += stat.split(' ').next().unwrap_or_default().parse::<u64>()?;
-        }
-        Ok(Duration::from_nanos(nanos))
+        cpu_time(self.0.id())
     }
 
     /// The value of a line in its `/proc` status.
@@ -201,6 +205,20 @@ impl Process {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
         let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
         Ok(value.with_context(|| format!("no {name}"))?.trim().trim_end_matches(" kB").into())
+    }
+
+    /// The `/proc` description of each of its open descriptors.
+    pub fn descriptors(&self) -> Result<Vec<String>> {
+        let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.0.id()))?.flatten();
+        Ok(entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect())
+    }
+
+    /// The kernel memory of the BPF maps and programs that it holds.
+    pub fn locked_bpf_bytes(&self) -> Result<u64> {
+        let locked = |info: &String| {
+            info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<u64>().ok())
+        };
+        Ok(self.descriptors()?.iter().filter_map(locked).sum())
     }
 
     pub fn resident_megabytes(&self) -> Result<f64> {

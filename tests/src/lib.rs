@@ -3,7 +3,9 @@
 //! Network namespaces here have no names and processes die with their parent, so nothing is left
 //! behind however a run ends. Traffic stays on veth pairs between those namespaces.
 
+pub mod cgroup;
 pub mod daemon;
+pub mod endurance;
 pub mod frame;
 pub mod fuzz;
 pub mod host;
@@ -39,6 +41,26 @@ pub fn binary(name: &str) -> PathBuf {
 /// A file of this repository.
 pub fn source(path: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
+}
+
+/// Writes Ethernet frames as a pcap file.
+pub fn write_capture<'a>(
+    path: &std::path::Path,
+    frames: impl Iterator<Item = &'a [u8]>,
+) -> Result<()> {
+    use std::io::Write;
+    let mut file = std::io::BufWriter::new(std::fs::File::create(path)?);
+    file.write_all(
+        &[0xa1b2_c3d4_u32, 0x0004_0002, 0, 0, 1 << 18, 1].map(u32::to_le_bytes).concat(),
+    )?;
+    for (frame, index) in frames.zip(0_u32..) {
+        let len = frame.len() as u32;
+        file.write_all(
+            [index / 1_000_000, index % 1_000_000, len, len].map(u32::to_le_bytes).as_flattened(),
+        )?;
+        file.write_all(frame)?;
+    }
+    Ok(file.flush()?)
 }
 
 /// Polls until `check` holds, and returns how long that took.

@@ -45,6 +45,8 @@ pub struct Load {
     /// Each phase's length and its rates by tier.
     pub phases: Vec<(Duration, [f64; 4])>,
     pub deadline: Duration,
+    /// How often a client that has failed starts again, as long as the phases last.
+    pub retries: u32,
     pub seed: u64,
 }
 
@@ -53,6 +55,7 @@ pub struct Record {
     /// When the request was due, which is what its latency counts from.
     pub at: Duration,
     pub tier: Tier,
+    pub earlier_tries: u32,
     pub connected_after: Option<Duration>,
     /// `None` unless it got a 200 inside the deadline.
     pub latency: Option<Duration>,
@@ -60,7 +63,7 @@ pub struct Record {
 
 impl Load {
     pub fn new(target: SocketAddr, phases: &[(Duration, [f64; 4])]) -> Self {
-        Self { target, from: None, phases: phases.into(), deadline: DEADLINE, seed: 1 }
+        Self { target, from: None, phases: phases.into(), deadline: DEADLINE, retries: 0, seed: 1 }
     }
 
     fn schedule(&self) -> Vec<Record> {
@@ -76,6 +79,7 @@ impl Load {
                 records.extend(due.map(|at| Record {
                     at,
                     tier,
+                    earlier_tries: 0,
                     connected_after: None,
                     latency: None,
                 }));
@@ -97,6 +101,7 @@ impl Load {
         // The sockets of `records[first..]`, as far as they have begun.
         let (mut open, mut first) = (VecDeque::<Option<Socket>>::new(), 0);
         let (mut events, start) = (Vec::with_capacity(256), Instant::now());
+        let end: Duration = self.phases.iter().map(|phase| phase.0).sum();
         while first < records.len() {
             while let Some(record) =
                 records.get(first + open.len()).filter(|record| record.at <= start.elapsed())
@@ -130,6 +135,16 @@ impl Load {
             while open.front().is_some_and(|socket| {
                 socket.is_none() || start.elapsed() > records[first].at + self.deadline
             }) {
+                let (failed, at) = (records[first], start.elapsed());
+                if failed.latency.is_none() && failed.earlier_tries < self.retries && at < end {
+                    let again = Record {
+                        at,
+                        earlier_tries: failed.earlier_tries + 1,
+                        connected_after: None,
+                        ..failed
+                    };
+                    records.insert(first + open.len(), again);
+                }
                 open.pop_front();
                 first += 1;
             }

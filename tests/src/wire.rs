@@ -19,6 +19,10 @@ use crate::{
     millis,
 };
 
+pub const XDP_DROP: u32 = 1;
+pub const XDP_PASS: u32 = 2;
+pub const XDP_TX: u32 = 3;
+
 /// A TCP socket on the calling thread's host, ready to connect to `target`.
 pub fn socket(target: SocketAddr, from: Option<IpAddr>, mark: Option<Tier>) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(target), Type::STREAM, None)?;
@@ -131,4 +135,15 @@ pub fn dawdle(client: &Host, target: SocketAddr, lasting: Duration) -> Result<()
         sleep(millis(20));
     }
     Ok(())
+}
+
+/// The id of the one link that is pinned in `directory`.
+pub fn pinned_link_id(directory: &str) -> Result<u32> {
+    let mut entries = std::fs::read_dir(directory)?.flatten();
+    let pin = entries
+        .find(|entry| entry.file_name().to_string_lossy().starts_with("link-"))
+        .context("no pinned link")?;
+    Ok(aya::programs::links::FdLink::from(aya::programs::links::PinnedLink::from_pin(pin.path())?)
+        .info()?
+        .id())
 }

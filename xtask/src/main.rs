@@ -2,8 +2,10 @@
 
 #[path = "../../shedder-user/bpf_toolchain.rs"]
 mod bpf_toolchain;
+mod package;
 mod setup;
 mod shell;
+mod vm;
 
 use std::{ffi::OsString, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
@@ -32,6 +34,13 @@ enum Task {
     Lint,
     /// Run a benchmark: packet, overload, control, refuse or daemon
     Bench(LabArguments),
+    /// Run the verdict and lifecycle tests, and the systemd unit, on Debian's kernels under QEMU
+    Vm {
+        #[arg(default_values = ["6.1", "6.12"])]
+        series: Vec<String>,
+    },
+    /// Build a .deb and a tarball in target/package
+    Package,
     /// Run steady traffic through a daemon under random faults
     Soak(LabArguments),
     /// Feed mutated input to shedder's parsers
@@ -60,6 +69,17 @@ fn main() -> Result<()> {
         Task::Demo => lab("demo", setup::NETWORK_TOOLS, &[]),
         Task::Test { filter } => test(filter.as_deref()),
         Task::Lint => lint(),
+        Task::Vm { series } => {
+            setup::tools(setup::VM_TOOLS)?;
+            let tests = build_tests()?;
+            series
+                .iter()
+                .try_for_each(|series| vm::test(series, &tests, &Profile::Test.directory()))
+        }
+        Task::Package => {
+            setup::tools(&[("dpkg-deb", "dpkg")])?;
+            package::build(&build(Profile::Release)?.join("shedder"))
+        }
         Task::Bench(LabArguments { arguments }) => lab("bench", setup::BENCH_TOOLS, &arguments),
         Task::Soak(LabArguments { arguments }) => lab("soak", setup::NETWORK_TOOLS, &arguments),
         Task::Fuzz(LabArguments { arguments }) => {

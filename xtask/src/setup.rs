@@ -23,6 +23,16 @@ pub const BENCH_TOOLS: &[Tool] = &[
     ("node", "nodejs"),
 ];
 
+pub const VM_TOOLS: &[Tool] = &[
+    NETWORK_TOOLS[0],
+    NETWORK_TOOLS[1],
+    ("qemu-system-x86_64", "qemu-system-x86"),
+    ("busybox", "busybox-static"),
+    ("cpio", "cpio"),
+    ("depmod", "kmod"),
+    ("systemctl", "systemd"),
+];
+
 pub fn bpf_toolchain() -> Result<()> {
     if !rust_src("rustc").exists() {
         eprintln!("xtask: the BPF programs need rust-src; installing it");

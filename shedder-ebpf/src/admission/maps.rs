@@ -1,6 +1,6 @@
 //! The BPF maps, and the verdict logic's access to them.
 
-use core::{cell::UnsafeCell, mem::MaybeUninit, net::IpAddr};
+use core::{cell::UnsafeCell, mem::MaybeUninit};
 
 use aya_ebpf::{
     bindings::{
@@ -202,8 +202,19 @@ fn publish(context: *mut xdp_md, sample: &mut Sample) {
         && NEXT_LOG.get(0).is_some_and(|next| sample_is_due(next, sample.at, LOG_GAP))
     {
         let (tuple, context) = (&sample.tuple, XdpContext::new(context));
-        let (source, port) = (IpAddr::from(tuple.source), tuple.destination_port());
-        debug!(&context, "refused P{} from {:i} to port {}", sample.tier, source, port);
+        // As an array of words it is aligned, which the verifier insists on for the stack.
+        let words = [tuple.source.high.to_be(), tuple.source.low.to_be()];
+        // SAFETY: any sixteen bytes are a valid array of them.
+        let source = unsafe { *words.as_ptr().cast::<[u8; 16]>() };
+        let (tier, port) = (sample.tier, tuple.destination_port());
+        if tuple.source.high == 0 && tuple.source.low >> 32 == 0xffff {
+            debug!(
+                &context,
+                "refused P{} from {:i} to port {}", tier, tuple.source.low as u32, port
+            );
+        } else {
+            debug!(&context, "refused P{} from {:i} to port {}", tier, source, port);
+        }
     }
 }
 

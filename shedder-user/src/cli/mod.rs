@@ -2,11 +2,15 @@
 
 mod audit;
 mod check;
+mod doctor;
 mod exec;
 mod explain;
+mod generate;
+mod replay;
 mod run;
 mod status;
 mod steer;
+mod top;
 
 use std::{
     io::{self, Write},
@@ -43,6 +47,7 @@ pub struct Cli {
 enum Command {
     Run(run::Run),
     Status(status::ShowStatus),
+    Top(top::Top),
     Override(steer::Override),
     Pause(steer::Pause),
     /// End a pause
@@ -54,7 +59,12 @@ enum Command {
     Report(steer::Report),
     Audit(audit::Audit),
     Exec(exec::Exec),
+    Doctor(doctor::Doctor),
     Explain(explain::Explain),
+    Replay(replay::Replay),
+    Completions(generate::Completions),
+    #[command(hide = true)]
+    Manual(generate::Manual),
 }
 
 /// How to reach the daemon.
@@ -106,7 +116,12 @@ impl Command {
             Self::Detach(command) => command.run(),
             Self::Report(command) => command.run(),
             Self::Audit(command) => command.run(),
+            Self::Top(command) => command.run(),
+            Self::Doctor(command) => command.run(),
             Self::Explain(command) => command.run(),
+            Self::Replay(command) => command.run(),
+            Self::Completions(command) => command.run(),
+            Self::Manual(command) => command.run(),
         }
         .map(|()| ExitCode::SUCCESS)
     }

@@ -67,7 +67,7 @@ impl Loop {
                     }
                 } else {
                     // Learning only outside overload keeps a long one from becoming the usual.
-                    if !self.regulator.is_engaged() {
+                    if !self.regulator.is_engaged() && pressure < 0.9 {
                         self.usual_wait += fade(elapsed, 2.0) * (wait - self.usual_wait);
                     }
                     Strain { pressure: 0.0, backlog, aim: Aim::Nothing }
@@ -112,7 +112,8 @@ impl Adaptive {
         };
         let demand = sample.traffic.demand();
         let fits = |tier: &Tier| demand[tier.index()] < allowance.assured;
-        let assured = Tier::ALL.into_iter().rfind(fits).unwrap_or(Tier::P0).max(sample.shield);
+        let assured =
+            Tier::ALL.into_iter().rfind(fits).unwrap_or(Tier::P0).max(sample.eviction.shield);
         // A tier stays until the higher ones clearly take the whole rate; till then the bucket decides.
         let has_surplus = |tier: &Tier| {
             let margin = if *tier <= self.keep { 1.5 } else { 1.0 };

@@ -4,15 +4,29 @@ use std::time::Duration;
 
 use shedder_common::Tier;
 
+use super::{Evidence, Reading};
 use crate::config;
+
+/// Ticks over which the queue must stand.
+const STANDING_TICKS: usize = 5;
 
 #[derive(Default)]
 pub(super) struct Ladder {
     /// For each step that is taken, when pressure was last within its hysteresis.
     held_at: [Option<Duration>; 3],
+    waits: [f64; STANDING_TICKS],
 }
 
 impl Ladder {
+    /// The shortest of the last few waits in the queue. A chance burst must not take a whole tier away.
+    pub fn standing_wait(&mut self, readings: &[Reading]) -> Option<f64> {
+        let queue =
+            readings.iter().find(|reading| matches!(reading.evidence, Evidence::Wait(_)))?;
+        self.waits.rotate_right(1);
+        self.waits[0] = *queue.value.as_ref().ok()?;
+        self.waits.into_iter().reduce(f64::min)
+    }
+
     pub fn step(&mut self, now: Duration, ladder: &config::Ladder, pressure: Option<f64>) -> Tier {
         for (step, held_at) in self.held_at.iter_mut().enumerate() {
             *held_at = match (ladder.thresholds.get(step), pressure, *held_at) {

@@ -75,8 +75,7 @@ pub struct Sample<'a> {
     pub readings: &'a [Reading],
     /// False while dry-run, pause or an override keeps decisions from taking effect.
     pub enforced: bool,
-    /// The lowest tier that must not be refused, because eviction has lower ones left to close.
-    pub shield: Tier,
+    pub eviction: eviction::Terms,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -113,6 +112,23 @@ impl Default for Decision {
     }
 }
 
+impl Decision {
+    /// Admits the tiers above `tier`, and `tier` itself no faster than `most`.
+    fn pacing(self, tier: Tier, most: Rate, traffic: &Traffic) -> Self {
+        let above = Tier::ALL[tier.index() - 1];
+        let rate =
+            self.rate.map_or(most.0, |rate| most.0.min(rate.0 - traffic.demand()[above.index()]));
+        if rate < 1.0 {
+            return Self { keep: above, meter: Meter::default(), shedding: true, ..self };
+        }
+        let (mut meter, token) = (Meter::default(), (1e9 / rate).max(1.0) as u32);
+        meter.cost_ns[tier.index()] = token;
+        meter.allowance_ns[tier.index()] = TICK.as_nanos() as u32;
+        meter.max_debt_ns = token + TICK.as_nanos() as u32;
+        Self { keep: tier, meter, shedding: true, ..self }
+    }
+}
+
 pub struct Controller {
     ladder: Ladder,
     adaptive: Adaptive,
@@ -126,11 +142,17 @@ impl Controller {
 
     /// `service` may change between steps; what was learnt about signals that stay is kept.
     pub fn step(&mut self, now: Duration, service: &Service, sample: &Sample) -> Decision {
+        let standing_wait =
+            self.ladder.standing_wait(sample.readings).filter(|_| service.law == Law::Ladder);
         let known = || {
             let readings = service.signals.iter().zip(sample.readings).enumerate();
             readings.filter_map(|(index, (signal, reading))| {
                 let weight = if service.combine == Combine::Weighted { signal.weight } else { 1.0 };
-                Some((index, reading.pressure(signal)? * weight, weight))
+                let pressure = match (reading.evidence, standing_wait) {
+                    (Evidence::Wait(_), Some(wait)) => wait / signal.limit,
+                    _ => reading.pressure(signal)?,
+                };
+                Some((index, pressure * weight, weight))
             })
         };
         let highest =
@@ -144,18 +166,25 @@ impl Controller {
         });
         let open =
             Decision { pressure, deciding: highest.map(|known| known.0), ..Decision::default() };
-        match service.law {
+        let decision = match service.law {
             Law::Adaptive => {
                 self.ladder = Ladder::default();
                 self.adaptive.step(now, service, sample, open)
             }
             Law::Ladder => {
                 self.adaptive.forget();
-                let keep = self.ladder.step(now, &service.ladder, pressure).max(sample.shield);
+                let keep =
+                    self.ladder.step(now, &service.ladder, pressure).max(sample.eviction.shield);
                 let strained =
                     pressure.is_some_and(|pressure| pressure >= service.ladder.thresholds[0]);
                 Decision { keep, shedding: keep < Tier::P3, strained, ..open }
             }
+        };
+        match sample.eviction.returns {
+            Some((tier, rate)) if decision.keep >= tier => {
+                decision.pacing(tier, rate, sample.traffic)
+            }
+            _ => decision,
         }
     }
 }

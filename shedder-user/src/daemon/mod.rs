@@ -25,6 +25,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use sd_notify::NotifyState;
 use supervisor::Supervisor;
+pub use supervisor::forwarding_warning;
 use tokio::{
     io::unix::AsyncFd,
     signal::unix::{SignalKind, signal},

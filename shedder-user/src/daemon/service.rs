@@ -162,7 +162,7 @@ impl ServiceState {
             traffic: &self.traffic,
             readings: &self.readings,
             enforced,
-            shield: self.eviction.shield(),
+            eviction: self.eviction.terms(now),
         };
         self.decision = self.controller.step(now, &self.config, &sample);
         self.enforce(now, dials, paused)?;
@@ -173,7 +173,12 @@ impl ServiceState {
         let kept = self.overridden.map_or(Tier::P0, |overridden| overridden.keep);
         let candidates = Tier::ALL
             .map(|tier| if tier > kept { self.closed.candidates[tier.index()] } else { 0 });
-        Ok(self.eviction.step(now, self.decision.strained && !paused, candidates))
+        Ok(self.eviction.step(
+            now,
+            self.decision.strained && !paused,
+            self.traffic.refused > 0,
+            candidates,
+        ))
     }
 
     /// Writes the gate if it has changed or its lease is running down.
@@ -209,7 +214,7 @@ impl ServiceState {
                 unit.show(signal.limit)
             ))
         });
-        let reading = reading.unwrap_or_else(|| "every signal is unknown".into());
+        let reading = reading.unwrap_or_else(|| "no signal is known".into());
         let why = match (self.overridden, self.decision.rate) {
             _ if paused => format!("paused; {reading}"),
             (Some(_), _) => format!("override; {reading}"),

@@ -58,6 +58,8 @@ struct Surveyor {
     findings: Vec<(String, Finding)>,
     /// When to locate the services next, and when to count.
     due: [Duration; 2],
+    /// What each last cost.
+    costs: [Duration; 2],
 }
 
 pub fn spawn(
@@ -71,6 +73,7 @@ pub fn spawn(
         open_tiers,
         findings: Vec::new(),
         due: Default::default(),
+        costs: Default::default(),
     };
     thread::Builder::new().name("survey".into()).spawn(move || {
         loop {
@@ -119,8 +122,10 @@ impl Surveyor {
         let (now, cpu) = (clock::now(), clock::thread_cpu());
         if now >= self.due[which] {
             work(self, now);
-            self.due[which] = clock::now()
-                + ((clock::thread_cpu() - cpu) * PACE).clamp(PERIODS[which], LONGEST_WAIT);
+            // One costly round, such as a search for a new listener's process, is no reason to slow down.
+            let cost = clock::thread_cpu() - cpu;
+            let usual = std::mem::replace(&mut self.costs[which], cost).min(cost);
+            self.due[which] = clock::now() + (usual * PACE).clamp(PERIODS[which], LONGEST_WAIT);
         }
     }
 

@@ -94,14 +94,20 @@ fn native_refusal(interface: &Interface, error: &io::Error) -> String {
     )
 }
 
+/// Listing programs takes CAP_SYS_ADMIN; without it there is only the id.
+fn program_name(attached: AttachedXdp) -> Option<String> {
+    let mut programs = aya::programs::loaded_programs().take(10_000).flatten();
+    Some(programs.find(|info| info.id() == attached.program)?.name_as_str()?.into())
+}
+
+pub fn is_ours(attached: AttachedXdp) -> bool {
+    program_name(attached).as_deref() == Some(PROGRAM)
+}
+
 /// Names the program that is in the way, and says what to do.
 pub fn explain_conflict(interface: &str, other: AttachedXdp) -> String {
-    // Listing programs takes CAP_SYS_ADMIN; without it the id must do.
-    let info = aya::programs::loaded_programs()
-        .map_while(Result::ok)
-        .find(|info| info.id() == other.program);
     let id = other.program;
-    match info.as_ref().and_then(|info| info.name_as_str()) {
+    match program_name(other).as_deref() {
         Some(PROGRAM) => format!(
             "{interface} already has the XDP program {PROGRAM} (id {id}); stop the other daemon, or if it \
              was pinned give the same --pin DIR or run `shedder detach --pin DIR`"

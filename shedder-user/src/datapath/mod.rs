@@ -15,8 +15,8 @@ use aya::{
     programs::Xdp,
 };
 pub use dials::{Dials, OpenTiers};
-pub use link::{Link, explain_conflict};
-pub use pins::{Pins, detach};
+pub use link::{Link, explain_conflict, is_ours};
+pub use pins::{Pins, detach, is_on_bpffs};
 use shedder_common::{flow::Keys, maps::Settings, rules::Rules};
 pub use sys::test_run;
 
@@ -83,7 +83,16 @@ impl Program {
         for name in [PROGRAM, CLOCK_PROGRAM] {
             let program: &mut Xdp =
                 ebpf.program_mut(name).context("no program in the BPF object")?.try_into()?;
-            program.load().context(TOO_OLD)?;
+            program.load().map_err(|error| {
+                // The verifier's log is long, and its reason is at the end.
+                let log = error.to_string();
+                let reason: Vec<_> =
+                    log.lines().take_while(|line| !line.starts_with("verification time")).collect();
+                anyhow::anyhow!(
+                    "{TOO_OLD}: {}",
+                    reason[reason.len().saturating_sub(3)..].join(" / ")
+                )
+            })?;
         }
 
         let mut secret = [0; size_of::<Keys>()];

@@ -61,6 +61,12 @@ impl Layout {
     }
 }
 
+/// Whether the path is, or would be made, on a BPF file system.
+pub fn is_on_bpffs(path: &Path) -> bool {
+    let existing = path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    rustix::fs::statfs(existing).is_ok_and(|fs| fs.f_type as u32 == BPF_FS_MAGIC)
+}
+
 /// A pin directory, locked against other daemons.
 pub struct Pins {
     directory: PathBuf,
@@ -72,8 +78,7 @@ pub struct Pins {
 impl Pins {
     pub fn open(directory: &Path) -> Result<Self> {
         let shown = directory.display();
-        let existing = directory.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
-        if !rustix::fs::statfs(existing).is_ok_and(|fs| fs.f_type as u32 == BPF_FS_MAGIC) {
+        if !is_on_bpffs(directory) {
             bail!(
                 "{shown} is not on a BPF file system; use a directory under /sys/fs/bpf, after \
                  `mount -t bpf bpf /sys/fs/bpf` if need be"

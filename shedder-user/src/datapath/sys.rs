@@ -35,7 +35,7 @@ unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
-fn raw(fd: impl AsFd) -> u32 {
+fn raw(fd: &impl AsFd) -> u32 {
     fd.as_fd().as_raw_fd() as u32
 }
 
@@ -44,19 +44,19 @@ fn raw(fd: impl AsFd) -> u32 {
 pub fn create_link(program: impl AsFd, interface: u32, flags: u32) -> io::Result<OwnedFd> {
     // SAFETY: these are the command's first four fields, and it returns a new descriptor.
     unsafe {
-        bpf(LINK_CREATE, &mut [raw(program), interface, ATTACH_TYPE_XDP, flags])
+        bpf(LINK_CREATE, &mut [raw(&program), interface, ATTACH_TYPE_XDP, flags])
             .map(|fd| OwnedFd::from_raw_fd(fd))
     }
 }
 
 pub fn update_link(link: impl AsFd, program: impl AsFd) -> io::Result<()> {
     // SAFETY: these are the command's first two fields.
-    unsafe { bpf(LINK_UPDATE, &mut [raw(link), raw(program)]).map(drop) }
+    unsafe { bpf(LINK_UPDATE, &mut [raw(&link), raw(&program)]).map(drop) }
 }
 
 pub fn detach_link(link: impl AsFd) -> io::Result<()> {
     // SAFETY: this is the command's only field.
-    unsafe { bpf(LINK_DETACH, &mut raw(link)).map(drop) }
+    unsafe { bpf(LINK_DETACH, &mut raw(&link)).map(drop) }
 }
 
 /// The interface that an XDP link is on, zero if it has gone, and the id of its program.
@@ -69,7 +69,7 @@ pub fn link_target(link: impl AsFd) -> io::Result<(u32, u32)> {
     unsafe {
         bpf(
             OBJ_GET_INFO_BY_FD,
-            &mut Query(raw(link), size_of_val(&info) as u32, info.as_mut_ptr() as u64),
+            &mut Query(raw(&link), size_of_val(&info) as u32, info.as_mut_ptr() as u64),
         )?
     };
     if info[0] == LINK_TYPE_XDP {
@@ -85,7 +85,7 @@ struct PathAndFd(u64, u32, u32);
 pub fn pin(object: impl AsFd, path: &Path) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
     // SAFETY: the pointer is to a string that outlives the call.
-    unsafe { bpf(OBJ_PIN, &mut PathAndFd(path.as_ptr() as u64, raw(object), 0)).map(drop) }
+    unsafe { bpf(OBJ_PIN, &mut PathAndFd(path.as_ptr() as u64, raw(&object), 0)).map(drop) }
 }
 
 pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
@@ -121,7 +121,7 @@ pub fn test_run(
     }
     let sizes = [frame.len() as u32, out.len() as u32];
     let data = [frame.as_ptr() as u64, if out.is_empty() { 0 } else { out.as_mut_ptr() as u64 }];
-    let mut run = Attributes { program: raw(program), action: 0, sizes, data, repeat, nanos: 0 };
+    let mut run = Attributes { program: raw(&program), action: 0, sizes, data, repeat, nanos: 0 };
     // SAFETY: the pointers are to `frame` and `out`, with their lengths.
     unsafe { bpf(PROG_TEST_RUN, &mut run)? };
     Ok(TestRun {

@@ -78,19 +78,23 @@ impl Counter {
                 matches!(kind, SignalKind::InFlight | SignalKind::Latency { .. })
             });
         let proc = host.roots.proc.clone();
-        let host_threads = || {
-            parse::host_threads(&read(&proc.join("loadavg"))?)
+        let host_runnable = || {
+            parse::runnable(&read(&proc.join("loadavg"))?)
                 .ok_or_else(|| "cannot parse loadavg".to_owned())
         };
         let is_host = site.pids.is_empty() && service.cgroup.is_none();
         let sum = |count: fn(&std::path::Path, u32) -> u64| {
             site.pids.iter().map(|pid| count(&proc, *pid)).sum()
         };
-        let threads = || Ok(if is_host { host_threads()?.1 } else { sum(process::threads) } as f64);
+        // The host's total would be far over a limit that is meant for one service.
+        let threads = || match is_host {
+            true => Err("the service's processes are not known; start it, or set `cgroup`".into()),
+            false => Ok(sum(process::threads) as f64),
+        };
         let run_queue = || {
             // The thread that reads the host's count is in it.
             let runnable = if is_host {
-                host_threads()?.0.saturating_sub(1)
+                host_runnable()?.saturating_sub(1)
             } else {
                 sum(process::runnable_threads)
             };

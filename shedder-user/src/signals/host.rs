@@ -102,10 +102,15 @@ impl Host {
         }
         if doors.is_empty() {
             return Err(match namespace {
-                Namespace::Own => "the queue is not visible: nothing listens on these ports in this \
-                                   network namespace; for a container, set `cgroup` and `observe-ports`",
-                Namespace::Other { .. } => "the queue is not visible: nothing listens on these ports in \
-                                            the cgroup's network namespace; set `observe-ports`",
+                Namespace::Own => {
+                    "the queue is not visible: nothing listens on these ports in this \
+                                   network namespace; for a container, set `cgroup` and \
+ `observe-ports`, which takes CAP_SYS_PTRACE and CAP_SYS_ADMIN"
+                }
+                Namespace::Other { .. } => {
+                    "the queue is not visible: nothing listens on these ports in \
+                                            the cgroup's network namespace; set `observe-ports`"
+                }
             }
             .into());
         }

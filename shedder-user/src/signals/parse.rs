@@ -24,10 +24,9 @@ pub fn cpu_times(stat: &str) -> impl Iterator<Item = (usize, CpuTimes)> {
     })
 }
 
-/// The runnable and total threads of the host, from `/proc/loadavg`.
-pub fn host_threads(loadavg: &str) -> Option<(u64, u64)> {
-    let (runnable, total) = loadavg.split_ascii_whitespace().nth(3)?.split_once('/')?;
-    Some((runnable.parse().ok()?, total.parse().ok()?))
+/// The host's runnable threads, from `/proc/loadavg`.
+pub fn runnable(loadavg: &str) -> Option<u64> {
+    loadavg.split_ascii_whitespace().nth(3)?.split_once('/')?.0.parse().ok()
 }
 
 /// How long some task has been stalled so far, from a PSI file.

@@ -1,6 +1,7 @@
-//! Asking the kernel about sockets and interfaces, over netlink.
+//! Asking the kernel about sockets and interfaces.
 
 mod diag;
+pub mod ethtool;
 pub mod interface;
 mod namespace;
 mod netlink;

@@ -24,8 +24,6 @@ pub struct Cage {
     directory: PathBuf,
     /// A mount that only this process can reach, where the hierarchy is not mounted.
     _mount: Option<OwnedFd>,
-    /// Held while in use, so that a cage left by a crash can be told from one still being set up.
-    _lock: fs::File,
 }
 
 /// Mounts the version 2 hierarchy nowhere, for `ip netns exec`, which hides the usual mount.
@@ -49,12 +47,15 @@ fn private_mount() -> std::io::Result<(PathBuf, Option<OwnedFd>)> {
     Ok((format!("/proc/self/fd/{}", mount.as_raw_fd()).into(), Some(mount)))
 }
 
+/// Removes the cages under `parent` whose `exec` was killed.
 fn remove_abandoned(parent: &Path) {
-    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-    for cage in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX)) {
-        if fs::File::open(cage.path()).is_ok_and(|directory| directory.try_lock().is_ok()) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let owner = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
+        if owner.is_some_and(|pid| !Path::new("/proc").join(pid).exists()) {
+            remove_abandoned(&entry.path());
             // The kernel refuses if any process is still in it.
-            let _ = fs::remove_dir(cage.path());
+            let _ = fs::remove_dir(entry.path());
         }
     }
 }
@@ -69,19 +70,11 @@ impl Cage {
         let memberships = fs::read_to_string("/proc/self/cgroup")?;
         let parent = root.join(parse::membership(&memberships, "").unwrap_or_default());
         let directory = parent.join(format!("{PREFIX}{}", std::process::id()));
-        let create = || {
-            // Others must not sweep between this cage's creation and its lock.
-            let turn = fs::File::open(&parent)?;
-            turn.lock()?;
-            remove_abandoned(&parent);
-            fs::create_dir(&directory)?;
-            let lock = fs::File::open(&directory)?;
-            lock.lock().map(|()| lock)
-        };
-        let lock = create().with_context(|| {
+        remove_abandoned(&parent);
+        fs::create_dir_all(&directory).with_context(|| {
             format!("cannot create the cgroup {}; run with sudo", directory.display())
         })?;
-        Ok(Self { directory, _mount: mount, _lock: lock })
+        Ok(Self { directory, _mount: mount })
     }
 
     pub fn id(&self) -> Result<u64> {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod soak;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -14,8 +15,14 @@ enum Command {
         port: u16,
         capacity: f64,
     },
+    /// Connects with a mark of its own, and reads until the server closes
+    Call {
+        target: std::net::SocketAddr,
+        tier: shedder_common::Tier,
+    },
     Demo,
     Bench(bench::Bench),
+    Soak(soak::Soak),
     /// Mutates inputs to each parser
     Fuzz {
         /// For each parser
@@ -29,8 +36,14 @@ enum Command {
 fn main() -> Result<()> {
     match Command::parse() {
         Command::Serve { style, port, capacity } => server::serve(style, port, capacity),
+        Command::Call { target, tier } => {
+            let mut socket = lab::wire::socket(target, None, Some(tier))?;
+            socket.connect_timeout(&target.into(), lab::load::DEADLINE)?;
+            Ok(std::io::copy(&mut socket, &mut std::io::stdout()).map(drop)?)
+        }
         Command::Demo => demo::run(),
         Command::Bench(bench) => private_bpffs().and_then(|()| bench.run()),
+        Command::Soak(soak) => private_bpffs().and_then(|()| soak.run()),
         Command::Fuzz { seconds, seed } => fuzz::TARGETS.iter().try_for_each(|target| {
             const BATCH: u64 = 10_000;
             let (start, mut batches, mut accepted) = (std::time::Instant::now(), 0, 0);

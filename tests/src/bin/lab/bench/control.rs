@@ -5,7 +5,7 @@ use std::{ops::Range, thread, time::Duration};
 use anyhow::Result;
 use lab::{
     daemon::Daemon,
-    host::{Host, Pair, Process, Side, address},
+    host::{Pair, Process, Side, address},
     load::{Load, Records, mix},
     peers::Peer,
     secs,
@@ -80,41 +80,11 @@ struct Run {
     steal: f64,
 }
 
-/// What a server that we did not write manages, with enough clients to keep it busy.
-fn calibrate(client: &Host) -> Result<f64> {
-    let request = || -> Result<()> {
-        let mut stream = std::net::TcpStream::connect((address(false, 1), PORT))?;
-        std::io::Write::write_all(
-            &mut stream,
-            b"GET / HTTP/1.1\r\nHost: lab\r\nConnection: close\r\n\r\n",
-        )?;
-        Ok(std::io::copy(&mut stream, &mut std::io::sink()).map(drop)?)
-    };
-    let round = || {
-        let start = std::time::Instant::now();
-        let busy = || {
-            client.enter(|| {
-                Side::Client.pin_thread().and_then(|()| (0..75).try_for_each(|_| request()))
-            })
-        };
-        thread::scope(|scope| {
-            [(); 8]
-                .map(|()| scope.spawn(busy))
-                .into_iter()
-                .try_for_each(|one| one.join().expect("no panic"))
-        })?;
-        Ok(600.0 / start.elapsed().as_secs_f64())
-    };
-    // The first round warms up its compiler.
-    round().and_then(|_: f64| round())
-}
-
 fn trial(scenario: &Scenario, seed: u64) -> Result<Run> {
     let Pair { client, server: host } = &Pair::new()?;
     let mut server =
         scenario.style.map(|style| Server::start(host, style, PORT, CAPACITY)).transpose()?;
-    let node = scenario.style.is_none().then(|| Peer::node(host, PORT)).transpose()?;
-    let capacity = if node.is_some() { calibrate(client)? } else { CAPACITY };
+    let _node = scenario.style.is_none().then(|| Peer::node(host, PORT)).transpose()?;
     let daemon = scenario
         .settings
         .map(|settings| Daemon::start(host, &format!("{CONFIG}{settings}"), &[]))
@@ -131,10 +101,10 @@ fn trial(scenario: &Scenario, seed: u64) -> Result<Run> {
     let _neighbours =
         (scenario.twist == Twist::Neighbours).then(|| [Side::Server, Side::Client].map(busy));
 
-    let calm = mix(capacity, 0.7);
+    let calm = mix(CAPACITY, 0.7);
     let phases = [
         (BEFORE.end, calm),
-        (SPIKE.end - SPIKE.start, mix(capacity, scenario.load)),
+        (SPIKE.end - SPIKE.start, mix(CAPACITY, scenario.load)),
         (AFTER.end - SPIKE.end, calm),
     ];
     let load = Load { seed, ..Load::new((address(false, 1), PORT).into(), &phases) };
@@ -145,13 +115,13 @@ fn trial(scenario: &Scenario, seed: u64) -> Result<Run> {
         let records = scope.spawn(|| load.run(client));
         thread::sleep(TWIST);
         let (cpu_before, lasting) = (cpu_time()?, SPIKE.end - TWIST);
-        let mut during = capacity;
+        let mut during = CAPACITY;
         match (scenario.twist, &mut server) {
             (Twist::Costlier, Some(server)) => {
                 during /= 1.5;
                 server.set_capacity(during)?;
                 thread::sleep(lasting);
-                server.set_capacity(capacity)?;
+                server.set_capacity(CAPACITY)?;
             }
             (Twist::Neighbours, _) => wire::dawdle(client, load.target, lasting)?,
             (Twist::Flood(tier), _) => thread::scope(|scope| {

@@ -5,6 +5,7 @@ mod daemon;
 mod overload;
 mod packet;
 mod plot;
+mod refuse;
 
 use std::{fs, path::PathBuf};
 
@@ -22,8 +23,10 @@ enum Which {
     Packet,
     /// Goodput against load, beside nftables and HAProxy
     Overload,
-    /// The adaptive law with other servers, changing costs, neighbours, floods and eviction
+    /// The adaptive law with other servers, changing costs, neighbours and floods
     Control,
+    /// The host's CPU time for each refused connection, beside nftables, nginx and HAProxy
+    Refuse,
     /// The daemon's own CPU and memory
     Daemon,
 }
@@ -31,7 +34,7 @@ enum Which {
 #[derive(clap::Args)]
 pub struct Bench {
     which: Which,
-    /// Rounds of each measurement [default: 15 for packet, else 3]
+    /// Rounds of each measurement [default: 15 for packet, 5 for refuse, else 3]
     #[arg(long)]
     rounds: Option<usize>,
     /// Only the rows whose name contains this
@@ -49,6 +52,7 @@ impl Bench {
             Which::Packet => packet::run(self.rounds.unwrap_or(15)),
             Which::Overload => overload::run(rounds, &self.only, &self.plots),
             Which::Control => control::run(rounds, &self.only),
+            Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),
             Which::Daemon => daemon::run(rounds),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);

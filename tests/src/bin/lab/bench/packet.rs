@@ -12,7 +12,7 @@ use lab::{
     daemon::{Daemon, NO_SIGNALS},
     frame::Frame,
     host::{NIC, Pair, Side},
-    wire::open_attached_program,
+    wire::{XDP_DROP as DROP, XDP_PASS as PASS, open_attached_program},
 };
 use shedder::datapath::test_run;
 use shedder_common::{Tier, packet::ACK};
@@ -20,8 +20,6 @@ use shedder_common::{Tier, packet::ACK};
 use super::{Figures, PORT, interleave, print_header, print_row};
 
 const REPEAT: u32 = 1_000_000;
-const DROP: u32 = 1;
-const PASS: u32 = 2;
 
 /// `services` services and `groups` quota groups, with `prefixes` prefixes in all. The client is
 /// trusted, and in the last group if there are any.

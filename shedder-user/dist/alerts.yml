@@ -1,0 +1,45 @@
+# Prometheus alert rules for shedder. They assume that it is scraped by a job named "shedder".
+groups:
+  - name: shedder
+    rules:
+      - alert: ShedderSheddingForLong
+        expr: avg_over_time(shedder_shedding[15m]) > 0.9 unless shedder_dry_run == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.service }} has been shedding for 15 minutes; it needs capacity or less load."
+      - alert: ShedderP1Shed
+        expr: rate(shedder_shed_total{tier="P1"}[2m]) > 0
+        for: 3m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.service }} is refusing P1; `shedder top` shows the signal behind it."
+      - alert: ShedderSignalUnknown
+        expr: shedder_signal_known == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.service }} cannot read {{ $labels.signal }}; `shedder status` says why."
+      - alert: ShedderDetached
+        expr: shedder_attached == 0 or up{job="shedder"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is not protected: the program is detached or the daemon is down."
+      - alert: ShedderTierInflation
+        expr: |
+          (sum without (tier) (rate(shedder_admitted_total{tier="P0"}[10m])) + rate(shedder_exempt_total[10m]))
+            > (sum without (tier) (rate(shedder_admitted_total{tier!="P0"}[10m])
+                + rate(shedder_shed_total[10m]) + rate(shedder_would_shed_total[10m])) + 1)
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "Most connections to {{ $labels.service }} are P0 or exempt; see `shedder audit`."
+      - alert: ShedderRetryStorm
+        expr: |
+          sum without (tier) (rate(shedder_retries_total[2m]))
+            > (sum without (tier) (rate(shedder_admitted_total[2m]) + rate(shedder_shed_total[2m])) / 2 + 1)
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Most attempts on {{ $labels.service }} are retransmissions; `reset` or `http-503` would end them."

@@ -1,0 +1,82 @@
+//! `shedder doctor`.
+
+mod host;
+mod services;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use super::print;
+use crate::{
+    config::{DEFAULT_PATH, InterfaceName, Source},
+    text::printable,
+};
+
+/// Check that this host and a configuration are ready; attaches nothing
+#[derive(clap::Args)]
+pub struct Doctor {
+    /// An interface to check [default: the configuration's, or all that are up]
+    #[arg(long = "iface", value_name = "IF")]
+    interfaces: Vec<InterfaceName>,
+    /// The configuration to check [default: /etc/shedder/shedder.toml if there is one]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Default)]
+struct Findings {
+    text: String,
+    failures: usize,
+}
+
+impl Findings {
+    fn add(&mut self, label: &str, subject: &str, found: &str, fix: Option<&str>) {
+        self.text += &format!("{label:4}  {}: {}\n", printable(subject), printable(found));
+        self.text.extend(fix.map(|fix| format!("      fix: {}\n", printable(fix))));
+    }
+
+    fn ok(&mut self, subject: &str, found: &str) {
+        self.add("ok", subject, found, None);
+    }
+
+    fn warn(&mut self, subject: &str, found: &str, fix: &str) {
+        self.add("warn", subject, found, Some(fix));
+    }
+
+    /// Something that keeps `shedder run` from starting.
+    fn fail(&mut self, subject: &str, found: &str, fix: &str) {
+        self.failures += 1;
+        self.add("FAIL", subject, found, Some(fix));
+    }
+}
+
+/// Splits one of shedder's messages, which give the cause and then the fix.
+fn cause_and_fix<'a>(message: &'a str, otherwise: &'a str) -> (&'a str, &'a str) {
+    message.split_once("; ").unwrap_or((message, otherwise))
+}
+
+impl Doctor {
+    pub fn run(self) -> Result<()> {
+        let path =
+            self.config.or_else(|| Path::new(DEFAULT_PATH).exists().then(|| DEFAULT_PATH.into()));
+        let config = path.map(|path| Source::file(&path).load()).transpose()?;
+        let configured = config.as_ref().map(|config| &config.interfaces[..]).unwrap_or_default();
+        let names = match if self.interfaces.is_empty() { configured } else { &self.interfaces } {
+            [] => super::run::candidates()?,
+            names => names.iter().map(ToString::to_string).collect(),
+        };
+
+        let mut findings = Findings::default();
+        host::kernel(&mut findings);
+        for name in &names {
+            host::interface(&mut findings, name, config.as_ref())?;
+        }
+        services::examine(&mut findings, config.as_ref())?;
+        print(&findings.text)?;
+        if findings.failures > 0 {
+            bail!("`shedder run` would not start here; see the lines marked FAIL");
+        }
+        Ok(())
+    }
+}

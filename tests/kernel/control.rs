@@ -1,0 +1,118 @@
+//! The adaptive law on real sockets. The bounds are loose, since the machine may be busy;
+//! `cargo xtask bench control` gives the figures.
+
+use std::thread;
+
+use anyhow::Result;
+use lab::{
+    host::{Process, Side},
+    load::{Load, mix},
+    secs,
+    server::{Server, Style},
+    wire,
+};
+use shedder_common::Tier;
+
+use crate::rig::{PORT, Rig, assert_has, at, tiers_connecting, web};
+
+crate::tests![
+    a_spike_is_shed_from_the_bottom_and_shedding_ends_with_it,
+    neighbours_slow_clients_and_floods_shed_nothing,
+    a_stuck_service_does_not_shed_another,
+    retransmitting_clients_go_behind_first_attempts,
+];
+
+const CAPACITY: f64 = 200.0;
+
+fn a_spike_is_shed_from_the_bottom_and_shedding_ends_with_it() -> Result<()> {
+    for (style, signal) in
+        [(Style::Backlog, "queue"), (Style::Unread, "queue"), (Style::Eager, "cpu")]
+    {
+        let rig = Rig::new(&web(""), &[])?;
+        let _server = Server::start(&rig.pair.server, style, PORT, CAPACITY)?;
+        let phases = [(secs(1), mix(CAPACITY, 0.6)), (secs(6), mix(CAPACITY, 4.0))];
+        let [p0, p1, _, p3] =
+            Load::new(at(false, PORT), &phases).run(&rig.pair.client)?.by_tier(secs(4)..secs(7));
+        assert!(
+            p0.share() > 0.9 && p1.share() > 0.8 && p3.share() < 0.2,
+            "{style:?}: {p0:?} {p1:?} {p3:?}\n{}",
+            rig.daemon.log()
+        );
+        assert_has(&rig.daemon.log(), &["shedding, keep-tier", &format!(": {signal} is ")]);
+        rig.daemon.wait_until("shedding ends", secs(10), |service| !service.shedding)?;
+    }
+    Ok(())
+}
+
+fn neighbours_slow_clients_and_floods_shed_nothing() -> Result<()> {
+    let rig = Rig::new(&web(""), &["--trust-dscp", "0.0.0.0/0"])?;
+    let (client, lasting) = (&rig.pair.client, secs(4));
+    let _server = Server::start(&rig.pair.server, Style::Eager, PORT, 4.0 * CAPACITY)?;
+    let _hog = Process::spawn(
+        Side::Server.pin(rig.pair.server.command("sh").args(["-c", "while :; do :; done"])),
+    )?;
+    thread::scope(|scope| {
+        let others = [
+            scope.spawn(|| wire::dawdle(client, at(false, PORT), lasting)),
+            scope.spawn(|| wire::flood(client, PORT, Tier::P1, 5000.0, lasting)),
+        ];
+        Load::new(at(false, PORT), &[(lasting, mix(CAPACITY, 0.7))]).run(client)?;
+        others.into_iter().try_for_each(|other| other.join().expect("no panic"))
+    })?;
+    let service = rig.daemon.service()?;
+    assert!(
+        service.tiers[1].admitted > 10_000 && service.tiers.iter().all(|tier| tier.shed == 0),
+        "{}",
+        rig.daemon.log()
+    );
+    Ok(())
+}
+
+fn a_stuck_service_does_not_shed_another() -> Result<()> {
+    let rig = Rig::new(&(web("") + "[[service]]\nname = \"well\"\nports = [81]"), &[])?;
+    let (_stuck, _well) =
+        (rig.listen(PORT)?, Server::start(&rig.pair.server, Style::Blocked, 81, 1000.0)?);
+    let load = |port: &u16| {
+        Load::new(at(false, *port), &[(secs(5), mix(100.0, 0.7))]).run(&rig.pair.client)
+    };
+    crate::rig::together(&[PORT, 81], load).into_iter().collect::<Result<Vec<_>>>()?;
+    assert_eq!((rig.tiers_connecting(), tiers_connecting(&rig.pair.client, at(false, 81))), (1, 4));
+    let status = rig.daemon.status()?;
+    assert!(status.services[1].tiers.iter().all(|tier| tier.shed == 0));
+    assert_has(&status.warnings.concat(), &["service web: shedding is not lowering pressure"]);
+    Ok(())
+}
+
+fn retransmitting_clients_go_behind_first_attempts() -> Result<()> {
+    let rig = Rig::new(&web(""), &[])?;
+    let _server = Server::start(&rig.pair.server, Style::Blocked, PORT, CAPACITY)?;
+    let phases = [(secs(6), mix(CAPACITY, 4.0))];
+    let load =
+        Load { deadline: lab::millis(3500), retries: 1, ..Load::new(at(false, PORT), &phases) };
+    let records = load.run(&rig.pair.client)?;
+    for tier in [Tier::P2, Tier::P3] {
+        // A connection that took under a second needed no second SYN.
+        let within = || {
+            records
+                .0
+                .iter()
+                .filter(|record| record.tier == tier && (secs(1)..secs(3)).contains(&record.at))
+        };
+        let first = within()
+            .filter(|record| {
+                record.connected_after.is_some_and(|after| after < lab::load::DEADLINE)
+            })
+            .count();
+        let later = within().filter(|record| record.connected_after.is_some()).count() - first;
+        let (all, retransmitting) = (within().count() as f64, (within().count() - first) as f64);
+        println!(
+            "{tier}: {first} of {all} first attempts got in, and {later} of the {retransmitting} that went on retransmitting"
+        );
+        assert!(first as f64 / all >= later as f64 / retransmitting);
+    }
+    assert!(rig.daemon.service()?.tiers[3].retries > 500);
+    assert_has(&rig.scrape()?, &["shedder_retries_total{service=\"web\",tier=\"P3\"}"]);
+    let ended = rig.daemon.wait_until("shedding ends", secs(10), |service| !service.shedding)?;
+    println!("shedding ended {ended:?} after the last client");
+    Ok(())
+}

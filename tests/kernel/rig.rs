@@ -1,0 +1,180 @@
+//! What many tests start from.
+
+use std::{
+    fmt,
+    net::{SocketAddr, TcpListener, TcpStream},
+    path::PathBuf,
+    process::Command,
+    thread,
+};
+
+use anyhow::{Result, bail};
+use lab::{
+    daemon::{Daemon, NO_SIGNALS},
+    host::{Host, Pair, address},
+    server, wire,
+};
+use shedder::{
+    config::Source,
+    datapath::{Loaded, Program},
+    rules::{Ids, compile, native::NativeMaps},
+};
+use shedder_common::{Tier, gate::Meter};
+
+pub const PORT: u16 = 8080;
+pub const TRUST: &str = "trust-dscp = [\"192.0.2.2\", \"2001:db8::2\"]\n";
+
+/// The test cannot run here.
+#[derive(Debug)]
+pub struct Skip(pub String);
+
+impl fmt::Display for Skip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "skipped: {}", self.0)
+    }
+}
+
+impl std::error::Error for Skip {}
+
+pub fn need(programs: &[&str]) -> Result<()> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    match programs.iter().find(|program| {
+        !std::env::split_paths(&path).any(|directory| directory.join(program).exists())
+    }) {
+        Some(program) => bail!(Skip(format!("{program} is not installed"))),
+        None => Ok(()),
+    }
+}
+
+pub fn captures() -> Result<Vec<PathBuf>> {
+    let Some(directory) = std::env::var_os("SHEDDER_CAPTURES") else {
+        bail!(Skip("SHEDDER_CAPTURES does not name a folder of packet captures".into()));
+    };
+    let paths = std::fs::read_dir(directory)?.flatten().map(|entry| entry.path());
+    let mut paths: Vec<_> = paths
+        .filter(|path| path.extension().is_some_and(|kind| kind == "pcap" || kind == "pcapng"))
+        .collect();
+    paths.sort();
+    assert!(!paths.is_empty(), "SHEDDER_CAPTURES has no captures");
+    Ok(paths)
+}
+
+/// A service `web` on [`PORT`] that trusts the client, with more keys.
+pub fn web(keys: &str) -> String {
+    format!("{TRUST}[[service]]\nname = \"web\"\nports = [{PORT}]\n{keys}\n")
+}
+
+/// The same with no signals, so that only an override sheds.
+pub fn manual(keys: &str) -> String {
+    web(&format!("{NO_SIGNALS}\n{keys}"))
+}
+
+pub fn at(v6: bool, port: u16) -> SocketAddr {
+    (address(v6, 1), port).into()
+}
+
+/// The exit status and all the output of a command.
+pub fn outcome(command: &mut Command) -> Result<(Option<i32>, String)> {
+    let output = command.stderr(std::process::Stdio::piped()).output()?;
+    Ok((
+        output.status.code(),
+        String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
+    ))
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+/// Runs `work` on each item at once.
+pub fn together<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("no panic")).collect()
+    })
+}
+
+/// How many tiers, from P0 down, can connect from `client`. Panics if any does out of turn.
+pub fn tiers_connecting(client: &Host, target: SocketAddr) -> usize {
+    let connected =
+        together(&Tier::ALL, |tier| wire::connect(client, target, None, Some(*tier)).is_ok());
+    assert!(connected.is_sorted_by(|higher, lower| higher >= lower), "{connected:?}");
+    connected.iter().filter(|connected| **connected).count()
+}
+
+/// A client, and a server with a daemon.
+pub struct Rig {
+    pub daemon: Daemon,
+    pub pair: Pair,
+}
+
+impl Rig {
+    pub fn new(config: &str, flags: &[&str]) -> Result<Self> {
+        let pair = Pair::new()?;
+        Ok(Self { daemon: Daemon::start(&pair.server, config, flags)?, pair })
+    }
+
+    pub fn listen(&self, port: u16) -> Result<TcpListener> {
+        Ok(self.pair.server.enter(|| server::listen(port))?)
+    }
+
+    pub fn connect(&self, tier: Tier) -> std::io::Result<TcpStream> {
+        wire::connect(&self.pair.client, at(false, PORT), None, Some(tier))
+    }
+
+    pub fn tiers_connecting(&self) -> usize {
+        tiers_connecting(&self.pair.client, at(false, PORT))
+    }
+
+    pub fn scrape(&self) -> Result<String> {
+        use std::io::{Read, Write};
+        let (mut stream, mut text) =
+            (self.pair.server.enter(|| TcpStream::connect("127.0.0.1:9473"))?, String::new());
+        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: test\r\n\r\n")?;
+        stream.read_to_string(&mut text)?;
+        Ok(text)
+    }
+}
+
+/// One configuration in the loaded program and in the native logic, with no interface.
+pub struct Twins {
+    pub kernel: Loaded,
+    pub native: NativeMaps,
+    pub ids: Ids,
+}
+
+impl Twins {
+    pub fn new(config: &str) -> Result<Self> {
+        let config = Source::default().parse(config)?;
+        let ids = Ids::default().carried_to(&config);
+        let (compiled, mut kernel) = (compile(&config, &ids)?, Program::load(None)?);
+        kernel.program.install(&compiled)?;
+        Ok(Self { kernel, native: NativeMaps::new(compiled), ids })
+    }
+
+    /// Runs a frame through the loaded program under a fresh lease. Returns the action and the frame after it.
+    pub fn run(&mut self, keep: Tier, frame: &[u8]) -> Result<(u32, Vec<u8>)> {
+        for name in self.ids.services.keys() {
+            self.kernel.dials.set_gate(self.ids.service(name), keep, Meter::default())?;
+        }
+        self.kernel.program.test_run(frame)
+    }
+
+    /// Whether the frame is dropped, on which both must agree. What passes must be unchanged.
+    pub fn drops(&mut self, keep: Tier, frame: &[u8], name: &str) -> Result<bool> {
+        use shedder_common::verdict::{Verdict, decide};
+        self.native.set_keep_tier(keep);
+        let (action, after) = self.run(keep, frame)?;
+        let natively = match decide(frame, &self.native).verdict {
+            Verdict::Drop => wire::XDP_DROP,
+            Verdict::Pass => wire::XDP_PASS,
+            other => bail!("{name}: {other:?}"),
+        };
+        assert_eq!(action, natively, "{name} at keep-tier {keep}: {frame:02x?}");
+        assert!(after == frame, "{name} was changed");
+        Ok(action == wire::XDP_DROP)
+    }
+}

@@ -1,0 +1,158 @@
+//! Boots Debian's kernels under QEMU, and runs the kernel tests and the systemd unit there.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{
+    package::{copy, install, write},
+    shell::{output, run, target_dir, which},
+};
+
+const MODULES: [&str; 8] = [
+    "virtio_pci",
+    "virtio_net",
+    "veth",
+    "inet_diag",
+    "tcp_diag",
+    "udp_diag",
+    "sch_ingress",
+    "cls_bpf",
+];
+const PROGRAMS: [&str; 5] = ["busybox", "dash", "ip", "ethtool", "systemctl"];
+const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/lib/systemd/systemd-executor"];
+/// Each must be in the console's output: a machine that hangs or crashes says neither.
+const VERDICTS: [&str; 2] = ["VERDICT tests 0", "VERDICT unit 0"];
+
+/// Downloads and unpacks the newest cloud kernel of a series, once. Returns its directory and release.
+fn kernel(series: &str) -> Result<(PathBuf, String)> {
+    let directory = target_dir().join("vm").join(series);
+    let modules = directory.join("lib/modules");
+    if !directory.join("ready").exists() {
+        let pattern =
+            format!(r"^linux-image-{}\.[0-9].*-cloud-amd64-unsigned$", series.replace('.', r"\."));
+        let listing = output(Command::new("apt-cache").args(["search", "--names-only", &pattern]))?;
+        let numbers = |name: &&str| {
+            name.split(|c: char| !c.is_ascii_digit())
+                .filter_map(|part| part.parse().ok())
+                .collect::<Vec<u32>>()
+        };
+        let newest = listing.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
+        let package = newest.with_context(|| {
+            format!("apt knows no Debian cloud kernel {series}; run `apt-get update` on Debian 12")
+        })?;
+        fs::create_dir_all(&directory)?;
+        let unpack = format!(
+            "rm -rf ./*; apt-get download -qq {package}; dpkg -x ./*.deb .; rm ./*.deb; [ -d lib ] || ln -s usr/lib lib"
+        );
+        run(Command::new("sh").args(["-ec", &unpack]).current_dir(&directory))?;
+    }
+    let release = fs::read_dir(modules)?
+        .next()
+        .context("the kernel has no modules")??
+        .file_name()
+        .to_string_lossy()
+        .into_owned();
+    output(
+        Command::new(which("depmod").context("no depmod")?).arg("-b").arg(&directory).arg(&release),
+    )?;
+    write(&directory.join("ready"), "")?;
+    Ok((directory, release))
+}
+
+fn copy_with_libraries(program: &Path, to: &Path, root: &Path) -> Result<()> {
+    copy(program, to)?;
+    let listing = Command::new("ldd").arg(program).output()?.stdout;
+    let listing = String::from_utf8(listing)?;
+    let libraries = listing.split_whitespace().filter_map(|word| word.strip_prefix('/'));
+    libraries
+        .filter(|library| !root.join(library).exists())
+        .try_for_each(|library| copy(&Path::new("/").join(library), &root.join(library)))
+}
+
+fn initramfs(kernel: &Path, release: &str, tests: &Path, built: &Path) -> Result<PathBuf> {
+    let root = kernel.join("root");
+    if root.exists() {
+        fs::remove_dir_all(&root)?;
+    }
+    install(&built.join("shedder"), &root)?;
+    let programs =
+        PROGRAMS.map(|name| (which(name).unwrap_or_default(), format!("usr/bin/{name}")));
+    let own = [(tests.into(), "usr/bin/tests"), (built.join("shedder-lab"), "usr/bin/shedder-lab")];
+    let systemd = SYSTEMD.map(|path| (PathBuf::from(path), &path[1..]));
+    for (from, to) in programs
+        .into_iter()
+        .chain(own.into_iter().chain(systemd).map(|(from, to)| (from, to.into())))
+    {
+        if from.exists() {
+            copy_with_libraries(&from, &root.join(to), &root)?;
+        }
+    }
+    let mut modprobe = Command::new(which("modprobe").context("no modprobe")?);
+    modprobe
+        .args([
+            "--all",
+            "--show-depends",
+            "--ignore-install",
+            "--set-version",
+            release,
+            "--dirname",
+        ])
+        .arg(kernel)
+        .args(MODULES);
+    let (listing, mut seen) = (output(&mut modprobe)?, Vec::new());
+    for module in listing.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next())
+    {
+        if !seen.contains(&module) {
+            let name = Path::new(module).file_name().unwrap_or_default().display();
+            copy(module.as_ref(), &root.join(format!("modules/{:02}-{name}", seen.len())))?;
+            seen.push(module);
+        }
+    }
+    write(&root.join("init"), include_str!("../vm/init.sh"))?;
+    write(&root.join("check-unit"), include_str!("../vm/check-unit.sh"))?;
+    output(
+        Command::new("sh")
+            .args(["-ec", "chmod +x init; find . | cpio --quiet -o -H newc -R 0:0 > ../initramfs"])
+            .current_dir(&root),
+    )?;
+    Ok(kernel.join("initramfs"))
+}
+
+pub fn test(series: &str, tests: &Path, built: &Path) -> Result<()> {
+    let (kernel, release) = kernel(series)?;
+    let initramfs = initramfs(&kernel, &release, tests, built)?;
+    eprintln!("xtask: booting Linux {release}");
+    let mut qemu = Command::new("timeout");
+    qemu.args("400 qemu-system-x86_64 -accel tcg -m 2048 -smp 2,maxcpus=4 -nodefaults -display none -serial stdio -no-reboot".split(' '));
+    // Two NICs on a hub that leads nowhere else.
+    for nic in ["a", "b"] {
+        qemu.args([
+            "-netdev",
+            &format!("hubport,id={nic},hubid=0"),
+            "-device",
+            &format!("virtio-net-pci,netdev={nic},romfile="),
+        ]);
+    }
+    qemu.arg("-kernel")
+        .arg(kernel.join(format!("boot/vmlinuz-{release}")))
+        .arg("-initrd")
+        .arg(initramfs);
+    qemu.args(["-append", "console=ttyS0 quiet panic=-1 possible_cpus=4 mitigations=off"]);
+    let mut machine =
+        qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
+    let mut missing = VERDICTS.to_vec();
+    for line in BufReader::new(machine.stdout.take().context("no console")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
+        println!("[{series}] {line}");
+        missing.retain(|verdict| !line.ends_with(verdict));
+    }
+    machine.wait()?;
+    ensure!(missing.is_empty(), "Linux {release} did not report {missing:?}");
+    Ok(())
+}

@@ -1,0 +1,17 @@
+#!/bin/sh
+# Starts the packaged unit with the packaged configuration, and checks that it works under its restrictions.
+export PATH=/usr/bin:/bin
+check() {
+  ip link set lo up && ip link set eth0 up || return
+  systemctl start web.service shedder.service && systemctl reload shedder.service || return
+  sleep 3
+  shedder status | tee /tmp/status
+  grep -q 'eth0 attached (native)' /tmp/status && grep -q 'read for .*web.service' /tmp/status || return
+  ! grep -q unknown /tmp/status || return
+  # The fortieth field of a thread's stat is its real-time priority.
+  cut -d' ' -f2,40 /proc/"$(pidof shedder)"/task/*/stat | grep -qx '(tick) 1' || return
+  shedder pause && systemctl restart shedder.service && shedder status | grep -q PAUSED
+}
+check
+echo "VERDICT unit $?"
+busybox poweroff -f

@@ -1,0 +1,35 @@
+#!/usr/bin/busybox sh
+# The virtual machine's first process: runs the tests, then hands over to systemd to try the unit.
+export PATH=/usr/bin:/bin
+if [ ! -e /moved ]; then
+  # systemd's sandboxing cannot pivot away from the initial file system.
+  busybox mkdir /new && busybox mount -t tmpfs -o mode=755 root /new
+  for entry in /*; do [ "$entry" = /new ] || busybox cp -a "$entry" /new/; done
+  busybox touch /new/moved
+  exec busybox switch_root /new /init
+fi
+busybox mkdir -p /bin /proc /sys /dev /tmp /run /var/tmp /etc/systemd/system
+busybox --install -s /bin
+chmod 1777 /tmp /var/tmp
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t devtmpfs dev /dev
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+for module in /modules/*; do insmod "$module"; done
+# busybox's shell prefers its own applets, and its `ip` cannot make a veth pair.
+rm /bin/sh
+ln -s /usr/bin/dash /bin/sh
+
+status=0
+for filter in verdicts:: replies:: lifecycle:: virtio; do
+  CI=true SHEDDER_IN_VM=1 tests --color never --skip captured_frames "$filter" || status=1
+done
+echo "VERDICT tests $status"
+
+echo 'root:x:0:0::/:/bin/sh' >/etc/passwd
+echo 'ID=test' >/etc/os-release
+cd /etc/systemd/system || exit
+for target in sysinit basic network-online; do printf '[Unit]\nDefaultDependencies=no\n' >$target.target; done
+printf '[Service]\nExecStart=/bin/httpd -f -p 8080\n' >web.service
+printf '[Service]\nExecStart=/bin/sh /check-unit\nStandardOutput=tty\nTTYPath=/dev/console\n' >check.service
+exec /lib/systemd/systemd --unit=check.service --show-status=no --log-level=err --default-standard-output=tty
