@@ -35,3 +35,18 @@ pub const MAX_SERVICES: usize = 64;
 pub const MAX_PREFIXES: usize = 4096;
 /// The most quota groups.
 pub const MAX_GROUPS: usize = 256;
+
+/// On BPF, hides a value from the optimiser, which would otherwise check a bound in a form that the
+/// verifier does not recognise, or leave out a check that the verifier needs.
+#[doc(hidden)]
+#[inline(always)]
+pub fn opaque(value: usize) -> usize {
+    #[cfg(target_arch = "bpf")]
+    let mut value = value;
+    #[cfg(target_arch = "bpf")]
+    // SAFETY: the instruction changes nothing. An empty one would give BTF two lines at one offset.
+    unsafe {
+        core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack));
+    }
+    value
+}

@@ -239,7 +239,10 @@ impl Headers {
                 return Err(Skip::LaterFragment);
             }
             next = extension[0];
-            transport += 8 + usize::from(extension[1]) * usize::from(kind & 0xc);
+            // No chain reaches the mask, but older verifiers cannot tell.
+            transport =
+                crate::opaque(transport + 8 + usize::from(extension[1]) * usize::from(kind & 0xc))
+                    & 0x7fff;
         }
         Err(Skip::Unparsed)
     }

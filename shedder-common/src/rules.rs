@@ -232,7 +232,7 @@ impl Rules {
     #[inline(always)]
     pub fn source(&self, address: Address, service: ServiceId) -> Option<Source> {
         let class = self.search(self.source_tree, address);
-        self.sources.get(usize::from(class))?.get(service.index()).copied()
+        self.sources.get(crate::opaque(class.into()))?.get(service.index()).copied()
     }
 
     #[inline(always)]
@@ -258,7 +258,8 @@ impl Rules {
             let Address { high, low } = node.pivot;
             let is_below = address.high < high || address.high == high && address.low < low;
             link = usize::from(if is_below { node.below.0 } else { node.at_or_above.0 });
-            depth += 1;
+            // Opaque, or the loop is unrolled at every use.
+            depth = crate::opaque(depth + 1);
         }
         link as u16
     }

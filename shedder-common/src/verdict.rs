@@ -250,14 +250,14 @@ fn judge(
     let attempt = Attempt { rules, port, source, hash, now, first, retry, marking };
     let tier = if retry { first.for_retry() } else { first };
     let shared = maps.shared(service)?;
-    if maps.gate(service)?.admits(&shared.bucket, now, tier, retry && first == Tier::P3) {
-        return let_in(frame, maps, headers, attempt, tier, Reason::Admitted);
-    }
-    if sample_is_due(&shared.next_refusal_sample, now, rules.sample_gap_ns.into()) {
+    let is_admitted =
+        maps.gate(service)?.admits(&shared.bucket, now, tier, retry && first == Tier::P3);
+    if !is_admitted && sample_is_due(&shared.next_refusal_sample, now, rules.sample_gap_ns.into()) {
         report(maps, &Packet::read(frame, headers)?.tuple, service, tier, true);
     }
-    if rules.service(service).dry_run != 0 {
-        return let_in(frame, maps, headers, attempt, tier, Reason::DryRun);
+    if is_admitted || rules.service(service).dry_run != 0 {
+        let reason = if is_admitted { Reason::Admitted } else { Reason::DryRun };
+        return let_in(frame, maps, headers, attempt, tier, reason);
     }
 
     if has_flow {

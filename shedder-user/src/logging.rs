@@ -31,7 +31,7 @@ struct Logger {
 
 static LOGGER: OnceLock<Logger> = OnceLock::new();
 
-/// Starts queueing lines. Nothing is written until [`start_writer`] or a flush.
+/// Starts queueing lines. Nothing is written until [`start_writer`] or [`finish`].
 pub fn init(level: LevelFilter) {
     let logger = LOGGER.get_or_init(|| {
         let (queue, backlog) = mpsc::sync_channel(QUEUED_LINES);
@@ -86,12 +86,15 @@ impl log::Log for Logger {
         }
     }
 
-    /// Waits for what is queued to be written, but not for a reader that is stuck.
-    fn flush(&self) {
-        start_writer();
-        let (done, flushed) = mpsc::channel();
-        if self.queue.try_send(Entry::Flush(done)).is_ok() {
-            let _ = flushed.recv_timeout(Duration::from_millis(500));
-        }
+    /// aya-log calls this after every line, so it must not wait.
+    fn flush(&self) {}
+}
+
+/// Waits for what is queued to be written, but not for long on a reader that is stuck.
+pub fn finish() {
+    start_writer();
+    let (done, flushed) = mpsc::channel();
+    if LOGGER.get().is_some_and(|logger| logger.queue.try_send(Entry::Flush(done)).is_ok()) {
+        let _ = flushed.recv_timeout(Duration::from_millis(500));
     }
 }

@@ -148,7 +148,7 @@ impl Pair {
              ip address add 2001:db8::2/64 dev {UPLINK}
              ip neighbour replace 2001:db8::1 lladdr 02:00:00:00:00:02 dev {UPLINK}"
         ))?;
-        self.client.sysctl("ipv4/ip_local_port_range", "10000 65000")
+        self.client.sysctl("ipv4/ip_local_port_range", "10000 64999")
     }
 }
 

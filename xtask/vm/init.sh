@@ -9,9 +9,9 @@ if [ ! -e /moved ]; then
   exec busybox switch_root /new /init
 fi
 busybox mkdir -p /bin /proc /sys /dev /tmp /run /var/tmp /etc/systemd/system
+busybox mount -t proc proc /proc
 busybox --install -s /bin
 chmod 1777 /tmp /var/tmp
-mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs dev /dev
 mount -t cgroup2 cgroup2 /sys/fs/cgroup

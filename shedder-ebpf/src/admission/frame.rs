@@ -6,22 +6,13 @@ use aya_ebpf::{
         bpf_xdp_adjust_head, bpf_xdp_adjust_tail, bpf_xdp_get_buff_len, bpf_xdp_store_bytes,
     },
 };
-use shedder_common::{packet::Frame, reply::Buffer};
+use shedder_common::{opaque, packet::Frame, reply::Buffer};
 
 /// The first buffer of the frame. Any later ones hold only payload.
 pub struct XdpFrame {
     context: *mut xdp_md,
     start: usize,
     end: usize,
-}
-
-/// Hides a value from the optimiser, which would otherwise check a bound in a form that the
-/// verifier does not recognise, or leave out a check that the verifier needs.
-#[inline(always)]
-pub fn opaque(mut value: usize) -> usize {
-    // SAFETY: the instruction changes nothing. An empty one would give BTF two lines at one offset.
-    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack)) };
-    value
 }
 
 impl XdpFrame {

@@ -9,6 +9,8 @@ mod maps;
 #[path = "../runtime.rs"]
 mod runtime;
 
+use core::ops::ControlFlow;
+
 use aya_ebpf::{
     bindings::{
         xdp_action::{XDP_DROP, XDP_PASS, XDP_TX},
@@ -33,20 +35,26 @@ use crate::{frame::XdpFrame, maps::Kernel};
 #[inline(always)]
 fn shedder(context: XdpContext) -> u32 {
     let frame = XdpFrame::new(context.ctx);
-    // Nearly all traffic takes one of two copies of the logic in which every offset is a constant,
-    // and which make no call: with return thunks, a call costs as much as the rest.
-    if let Some(headers) = Headers::locate_plain_tcp(&frame, false) {
-        return handle(context.ctx, &frame, &headers, |headers| {
-            admit_here(context.ctx, &frame, headers)
-        });
+    // Nearly all traffic takes one of two copies of the logic in which every offset is a constant.
+    // None makes a call to refuse a SYN: with return thunks, a call costs as much as the rest.
+    let followed = if let Some(headers) = Headers::locate_plain_tcp(&frame, false) {
+        handle(context.ctx, &frame, &headers)
+    } else if let Some(headers) = Headers::locate_plain_tcp(&frame, true) {
+        handle(context.ctx, &frame, &headers)
+    } else {
+        let Ok(headers) = verdict::locate(&frame, &Kernel::new(context.ctx)) else {
+            return XDP_PASS;
+        };
+        let Some(headers) = maps::launder(pack(&headers)) else { return XDP_PASS };
+        // The old frame's pointers remember how far they were checked.
+        handle(context.ctx, &XdpFrame::new(context.ctx), &unpack(headers))
+    };
+    match followed {
+        ControlFlow::Break(action) => action,
+        ControlFlow::Continue(state) => {
+            maps::launder(state).map_or(XDP_PASS, |state| follow(context.ctx, state))
+        }
     }
-    if let Some(headers) = Headers::locate_plain_tcp(&frame, true) {
-        return handle(context.ctx, &frame, &headers, |headers| {
-            admit_here(context.ctx, &frame, headers)
-        });
-    }
-    let Ok(headers) = verdict::locate(&frame, &Kernel::new(context.ctx)) else { return XDP_PASS };
-    handle(context.ctx, &frame, &headers, |headers| admit(context.ctx, pack(headers)))
 }
 
 /// Tells the daemon the time on the admission program's clock, which no system call gives.
@@ -59,48 +67,41 @@ fn read_clock(context: XdpContext) -> u32 {
     XDP_PASS
 }
 
+/// Breaks with an action, or continues with what [`follow`] needs.
 #[inline(always)]
-fn handle(
-    context: *mut xdp_md,
-    frame: &XdpFrame,
-    headers: &Headers,
-    admit: impl FnOnce(&Headers) -> u32,
-) -> u32 {
-    match verdict::triage(frame, &Kernel::new(context), headers) {
-        Triage::Pass(_) => XDP_PASS,
-        Triage::Attempt => admit(headers),
+fn handle(context: *mut xdp_md, frame: &XdpFrame, headers: &Headers) -> ControlFlow<u32, u64> {
+    let maps = Kernel::new(context);
+    match verdict::triage(frame, &maps, headers) {
+        Triage::Pass(_) => ControlFlow::Break(XDP_PASS),
+        Triage::Attempt => {
+            ControlFlow::Break(carry_out(context, headers, verdict::admit(frame, &maps, headers)))
+        }
         Triage::Segment(completed) => {
+            // The owner of a completed handshake takes the place of the source address.
             let owner =
                 |(service, tier): (ServiceId, Tier)| 1 << 8 | service.index() << 2 | tier.index();
-            follow(context, pack(headers), completed.map_or(0, owner) as u64)
+            ControlFlow::Continue(pack(&Headers {
+                source_tail: completed.map_or(0, owner) as u32,
+                ..*headers
+            }))
         }
     }
 }
 
 #[inline(always)]
-fn admit_here(context: *mut xdp_md, frame: &XdpFrame, headers: &Headers) -> u32 {
-    carry_out(context, pack(headers), verdict::admit(frame, &Kernel::new(context), headers))
-}
-
-// These three are global functions, which the kernel verifies once rather than for each way of
-// reaching them. Such functions take only the context and numbers.
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-fn admit(context: *mut xdp_md, headers: u64) -> u32 {
-    admit_here(context, &XdpFrame::new(context), &unpack(headers))
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-fn follow(context: *mut xdp_md, headers: u64, owner: u64) -> u32 {
+fn follow(context: *mut xdp_md, state: u64) -> u32 {
+    let (headers, owner) = (unpack(state), state >> 32);
     let completed =
         (owner != 0).then_some((ServiceId::from_bits(owner >> 2), Tier::from_bits(owner)));
-    let (frame, maps) = (XdpFrame::new(context), Kernel::new(context));
-    carry_out(context, headers, verdict::follow(&frame, &maps, &unpack(headers), completed))
+    carry_out(
+        context,
+        &headers,
+        verdict::follow(&XdpFrame::new(context), &Kernel::new(context), &headers, completed),
+    )
 }
 
-/// Replaces the frame with the reply to it.
+/// Replaces the frame with the reply to it. A global function, which the kernel verifies only once,
+/// and which can therefore take only the context and numbers.
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn send(context: *mut xdp_md, headers: u64, seq: u32, ack: u32, rest: u32) -> u32 {
@@ -134,12 +135,12 @@ fn unpack(bits: u64) -> Headers {
 }
 
 #[inline(always)]
-fn carry_out(context: *mut xdp_md, headers: u64, outcome: Outcome) -> u32 {
+fn carry_out(context: *mut xdp_md, headers: &Headers, outcome: Outcome) -> u32 {
     match outcome.verdict {
         Verdict::Pass => XDP_PASS,
         Verdict::Drop => XDP_DROP,
         Verdict::Mark(dscp) => {
-            let network = unpack(headers).network;
+            let network = headers.network;
             if let Some(header) = XdpFrame::new(context).bytes_mut(network.offset) {
                 mark::write(header, network.v6, dscp);
             }
@@ -147,7 +148,7 @@ fn carry_out(context: *mut xdp_md, headers: u64, outcome: Outcome) -> u32 {
         }
         Verdict::Reply(Reply { flags, seq, ack, mss, retry_after }) => {
             let rest = u32::from(retry_after) << 16 | u32::from(mss) << 8 | u32::from(flags);
-            let action = send(context, headers, seq, ack, rest);
+            let action = send(context, pack(headers), seq, ack, rest);
             if action != XDP_TX
                 && let Some(service) = outcome.service
             {

@@ -10,9 +10,11 @@ use aya_ebpf::{
     btf_maps::{Array, PerCpuArray, RingBuf},
     helpers::{bpf_jiffies64, bpf_ktime_get_ns, bpf_sk_release, bpf_skc_lookup_tcp},
     macros::btf_map,
-    programs::XdpContext,
 };
-use aya_log_ebpf::debug;
+use aya_log_ebpf::{
+    debug,
+    macro_support::{Level, level_enabled},
+};
 use shedder_common::{
     MAX_GROUPS, MAX_SERVICES,
     counters::{GroupCounters, ServiceCounters},
@@ -21,12 +23,11 @@ use shedder_common::{
         EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample, Settings, Shared,
         WATCH_SLOTS, Word, sample_is_due,
     },
+    opaque,
     packet::Tuple,
     reply::Buffer,
     rules::{GroupId, Rules, ServiceId},
 };
-
-use crate::frame::opaque;
 
 /// Ten debug lines a second.
 const LOG_GAP: Nanos = 100_000_000;
@@ -83,6 +84,8 @@ static SAMPLES: RingBuf<Sample, { 1 << 17 }> = RingBuf::new();
 #[btf_map]
 static NEXT_LOG: Array<Word, 1> = Array::new();
 #[btf_map]
+static SCRATCH: PerCpuArray<Word, 1> = PerCpuArray::new();
+#[btf_map]
 static REPLY: PerCpuArray<Buffer, 1> = PerCpuArray::new();
 
 #[inline(always)]
@@ -100,6 +103,21 @@ pub fn with_reply_buffer(fill: impl FnOnce(&mut Buffer) -> Option<()>) -> Option
     with_mut(&REPLY, 0, fill)?
 }
 
+/// Passes a value through memory, so that the verifier forgets which path it came by and checks what
+/// follows only once. Calls would do the same, but their frames together exceed the stack.
+#[inline(always)]
+pub fn launder(value: u64) -> Option<u64> {
+    let word = SCRATCH.get(0)?;
+    word.set(value);
+    Some(word.get())
+}
+
+#[inline(always)]
+fn now() -> Nanos {
+    // SAFETY: the helper takes no arguments. The verifier turns it into one load.
+    unsafe { bpf_jiffies64() }.wrapping_mul(SETTINGS.get().tick_ns)
+}
+
 pub struct Kernel {
     context: *mut xdp_md,
 }
@@ -114,8 +132,7 @@ impl Kernel {
 impl Maps for Kernel {
     #[inline(always)]
     fn now(&self) -> Nanos {
-        // SAFETY: the helper takes no arguments. The verifier turns it into one load.
-        unsafe { bpf_jiffies64() }.wrapping_mul(SETTINGS.get().tick_ns)
+        now()
     }
 
     #[inline(always)]
@@ -182,8 +199,23 @@ impl Maps for Kernel {
     }
 
     #[inline(always)]
-    fn report(&self, mut sample: Sample) {
-        publish(self.context, &mut sample);
+    fn report(&self, sample: Sample) {
+        // SAFETY: the helper takes no arguments, and the context is valid.
+        let (at, interface) = unsafe { (bpf_ktime_get_ns(), (*self.context).ingress_ifindex) };
+        let sample = Sample { at, interface, ..sample };
+        // The daemon drains the ring on every tick. If it is full, the sample is not worth a wait.
+        let _ = SAMPLES.output(sample, BPF_RB_NO_WAKEUP.into());
+        if sample.refused != 0 && level_enabled(Level::Debug) {
+            let Tuple { source, .. } = sample.tuple;
+            let logged = log_refusal(
+                source.high,
+                source.low,
+                sample.tuple.destination_port().into(),
+                sample.tier.into(),
+            );
+            // Were the result unused, the compiler would drop the return value that the verifier requires.
+            core::hint::black_box(logged);
+        }
     }
 
     #[inline(always)]
@@ -192,33 +224,27 @@ impl Maps for Kernel {
     }
 }
 
+/// A global function, so that it is verified once.
+#[unsafe(no_mangle)]
 #[inline(never)]
-fn publish(context: *mut xdp_md, sample: &mut Sample) {
-    // SAFETY: the helper takes no arguments, and the context is valid.
-    (sample.at, sample.interface) = unsafe { (bpf_ktime_get_ns(), (*context).ingress_ifindex) };
-    // The daemon drains the ring on every tick. If it is full, the sample is not worth a wait.
-    let _ = SAMPLES.output(&*sample, BPF_RB_NO_WAKEUP.into());
-    if sample.refused != 0
-        && NEXT_LOG.get(0).is_some_and(|next| sample_is_due(next, sample.at, LOG_GAP))
-    {
-        let (tuple, context) = (&sample.tuple, XdpContext::new(context));
-        // As an array of words it is aligned, which the verifier insists on for the stack.
-        let words = [tuple.source.high.to_be(), tuple.source.low.to_be()];
+fn log_refusal(high: u64, low: u64, port: u32, tier: u32) -> u32 {
+    let now = now();
+    if !NEXT_LOG.get(0).is_some_and(|next| sample_is_due(next, now, LOG_GAP)) {
+        return 0;
+    }
+    if high == 0 && low >> 32 == 0xffff {
+        debug!((), "refused P{} from {:i} to port {}", tier, low as u32, port);
+    } else {
+        // Read from words, it is aligned, which the verifier insists on for the stack.
+        let words = [high.to_be(), low.to_be()];
         // SAFETY: any sixteen bytes are a valid array of them.
         let source = unsafe { *words.as_ptr().cast::<[u8; 16]>() };
-        let (tier, port) = (sample.tier, tuple.destination_port());
-        if tuple.source.high == 0 && tuple.source.low >> 32 == 0xffff {
-            debug!(
-                &context,
-                "refused P{} from {:i} to port {}", tier, tuple.source.low as u32, port
-            );
-        } else {
-            debug!(&context, "refused P{} from {:i} to port {}", tier, source, port);
-        }
+        debug!((), "refused P{} from {:i} to port {}", tier, source, port);
     }
+    1
 }
 
-#[inline(never)]
+#[inline(always)]
 fn has_connection(context: *mut xdp_md, tuple: &Tuple, v6: bool) -> bool {
     let (source, destination) = (tuple.source, tuple.destination);
     let ports = u64::from(tuple.source_port()) << 48 | u64::from(tuple.destination_port()) << 32;

@@ -129,7 +129,7 @@ impl Command {
 
 pub fn main() -> ExitCode {
     let outcome = Cli::parse().command.run();
-    log::logger().flush();
+    crate::logging::finish();
     outcome.unwrap_or_else(|error| {
         // Whoever read the output, such as `head`, has all that they wanted.
         if error

@@ -104,7 +104,7 @@ fn a_saturated_half_cpu_quota_reads_full_in_every_cgroup_layout() {
         ("cpu/a.slice/cpu.cfs_period_us", "100000"),
         ("cpu/a.slice/b/cgroup.procs", ""),
     ];
-    let layouts: [(&[(&str, &str)], (&str, &str), &str); 3] = [
+    let layouts: [(&[_], _, _); 3] = [
         (
             &[("a.slice/cpu.max", "50000 100000"), ("a.slice/b/cpu.max", "max 100000")],
             ("cgroup.controllers", ""),

@@ -72,10 +72,8 @@ fn catch_interrupt() -> Result<&'static AtomicBool> {
     }
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         // SAFETY: the handler only stores to an atomic.
-        ensure!(
-            unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) }
-                != libc::SIG_ERR
-        );
+        let earlier = unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
+        ensure!(earlier != libc::SIG_ERR);
     }
     Ok(&INTERRUPTED)
 }

@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::{
     cgroup::Cgroup,
     daemon::{Daemon, Files, shedder},
@@ -27,6 +27,9 @@ pub struct Soak {
     minutes: u64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// Leave out the reloads, restarts and flood of sources that come first
+    #[arg(long)]
+    only_faults: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,6 +107,15 @@ impl Rig<'_> {
         daemon.keep(Tier::P0)
     }
 
+    fn end_of_log(&mut self) -> String {
+        let mut log = Vec::new();
+        while self.log.read_to_end(&mut log).is_err() && log.len() > 60_000 {
+            log.drain(..log.len() - 2000);
+            sleep(millis(100));
+        }
+        String::from_utf8_lossy(&log[log.len().saturating_sub(2000)..]).into()
+    }
+
     /// Resident megabytes, descriptors, bytes of BPF objects, and pins.
     fn footprint(&mut self) -> Result<(f64, usize, u64, usize)> {
         self.stalled.clear();
@@ -120,12 +132,13 @@ impl Rig<'_> {
 
 impl Soak {
     pub fn run(self) -> Result<()> {
-        println!("1,000 reloads and 100 pinned restarts: {:?}", endurance::churn(1000, 100)?);
-        println!(
-            "10,000,000 sources, (resident MB, BPF bytes): {:.1?}",
-            endurance::distinct_sources(10_000_000)?
-        );
-
+        if !self.only_faults {
+            println!("1,000 reloads and 100 pinned restarts: {:?}", endurance::churn(1000, 100)?);
+            println!(
+                "10,000,000 sources, (resident MB, BPF bytes): {:.1?}",
+                endurance::distinct_sources(10_000_000)?
+            );
+        }
         let pair = &Pair::new()?;
         let config = format!(
             "trust-dscp = [\"192.0.2.2\"]\n[[service]]\nname = \"echo\"\nports = [{PORT}]\nsignals.latency.limit = \"1s\"
@@ -162,7 +175,9 @@ impl Soak {
                 let start = Instant::now();
                 while start.elapsed() < secs(self.minutes * 12) {
                     let fault = faults[random.usize(..faults.len() - usize::from(fifth >= 2))];
-                    rig.inflict(fault, &mut random)?;
+                    rig.inflict(fault, &mut random).with_context(|| {
+                        format!("{fault:?}; the log ends:\n{}", rig.end_of_log())
+                    })?;
                     *counts.entry(fault).or_insert(0) += 1;
                     sleep(millis(random.u64(..1000)));
                 }

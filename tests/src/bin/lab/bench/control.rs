@@ -16,12 +16,12 @@ use shedder_common::Tier;
 
 use super::{CAPACITY, CONFIG, Figures, PORT, Steal, interleave, print_header, print_row};
 
-const BEFORE: Range<Duration> = secs(0)..secs(2);
-const SPIKE: Range<Duration> = secs(2)..secs(14);
-const MEASURED: Range<Duration> = secs(7)..secs(14);
-const AFTER: Range<Duration> = secs(17)..secs(19);
+const BEFORE: Range<Duration> = secs(0)..secs(1);
+const SPIKE: Range<Duration> = secs(1)..secs(11);
+const MEASURED: Range<Duration> = secs(5)..secs(11);
+const AFTER: Range<Duration> = secs(14)..secs(15);
 /// When a scenario's twist, if it has one, begins.
-const TWIST: Duration = secs(5);
+const TWIST: Duration = secs(4);
 
 const LATENCY: &str = "signals.latency = { limit = \"100ms\" }";
 
