@@ -66,6 +66,8 @@ pub struct Settings {
     pub features: u64,
     /// The length of a kernel tick.
     pub tick_ns: Nanos,
+    /// Zero, which the verifier does not know: mixing it into a value hides the value.
+    pub zero: u64,
     pub keys: Keys,
 }
 

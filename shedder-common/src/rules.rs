@@ -258,8 +258,7 @@ impl Rules {
             let Address { high, low } = node.pivot;
             let is_below = address.high < high || address.high == high && address.low < low;
             link = usize::from(if is_below { node.below.0 } else { node.at_or_above.0 });
-            // Opaque, or the loop is unrolled at every use.
-            depth = crate::opaque(depth + 1);
+            depth += 1;
         }
         link as u16
     }

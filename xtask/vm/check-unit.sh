@@ -13,5 +13,7 @@ check() {
   shedder pause && systemctl restart shedder.service && shedder status | grep -q PAUSED
 }
 check
-echo "VERDICT unit $?"
+status=$?
+cat /run/log.txt
+echo "VERDICT unit $status"
 busybox poweroff -f

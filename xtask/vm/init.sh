@@ -32,4 +32,6 @@ cd /etc/systemd/system || exit
 for target in sysinit basic network-online; do printf '[Unit]\nDefaultDependencies=no\n' >$target.target; done
 printf '[Service]\nExecStart=/bin/httpd -f -p 8080\n' >web.service
 printf '[Service]\nExecStart=/bin/sh /check-unit\nStandardOutput=tty\nTTYPath=/dev/console\n' >check.service
-exec /lib/systemd/systemd --unit=check.service --show-status=no --log-level=err --default-standard-output=tty
+mkdir shedder.service.d
+printf '[Service]\nStandardOutput=append:/run/log.txt\n' >shedder.service.d/log.conf
+exec /lib/systemd/systemd --unit=check.service --show-status=no --log-level=err

@@ -10,8 +10,10 @@ use toml::Spanned;
 
 use super::{
     Combine, Config, Ladder, Law, NamedDscp, PortSpec, Prefix, Problem, Quota, Rate, Service,
-    Source, SourceRule, file,
-    value::{Name, OrTable, TierName, Untrusted},
+    Source, SourceRule,
+    decode::OrTable,
+    file,
+    value::{Name, TierName, Untrusted},
 };
 
 const MAX_PORT_SPECS: usize = 1024;

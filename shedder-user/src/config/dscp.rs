@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use shedder_common::Dscp;
 
-use super::value::deserialize_from_text;
+use super::decode::deserialize_from_text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NamedDscp(pub Dscp);

@@ -7,8 +7,9 @@ use toml::Spanned;
 
 use super::{
     ActionName, Combine, InterfaceName, Law, NamedDscp, PortSpec, Prefix, QuotaLimit, Rate,
+    decode::OrTable,
     signal::SignalsFile,
-    value::{Count, Name, OrTable, Span, TierName, Untrusted},
+    value::{Count, Name, Span, TierName, Untrusted},
 };
 
 #[derive(Default, Deserialize)]

@@ -1,6 +1,7 @@
 //! The configuration: a file and flags, checked into types that the rest can trust.
 
 mod check;
+mod decode;
 mod dscp;
 mod file;
 mod port;

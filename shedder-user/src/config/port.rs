@@ -4,7 +4,7 @@ use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use shedder_common::{Tier, rules::Protocol};
 
-use super::value::{TierName, deserialize_from_text};
+use super::{decode::deserialize_from_text, value::TierName};
 
 /// SSH and BGP: losing either takes away the means to fix things.
 pub const LIFELINES: [u16; 2] = [22, 179];

@@ -8,7 +8,8 @@ use toml::Spanned;
 use super::{
     Problem,
     check::problem,
-    value::{Count, Name, OrTable, Share, Span},
+    decode::OrTable,
+    value::{Count, Name, Share, Span},
 };
 
 const MAX_APP_SIGNALS: usize = 32;

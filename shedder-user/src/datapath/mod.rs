@@ -74,7 +74,11 @@ impl Program {
         let level = if debug { log::Level::Debug as u8 } else { 0 };
         let mut loader = EbpfLoader::new();
         // The program uses no kernel types, and parsing their description takes 20 MB.
-        loader.btf(None).override_global(aya_log::LEVEL, &level, true);
+        loader.btf(None).verifier_log_level(aya::VerifierLogLevel::STATS).override_global(
+            aya_log::LEVEL,
+            &level,
+            true,
+        );
         for (name, path) in pins.into_iter().flat_map(Pins::reusable_maps) {
             loader.map_pin_path(name, path);
         }
@@ -83,22 +87,14 @@ impl Program {
         for name in [PROGRAM, CLOCK_PROGRAM] {
             let program: &mut Xdp =
                 ebpf.program_mut(name).context("no program in the BPF object")?.try_into()?;
-            program.load().map_err(|error| {
-                // The verifier's log is long, and its reason is at the end.
-                let log = error.to_string();
-                let reason: Vec<_> =
-                    log.lines().take_while(|line| !line.starts_with("verification time")).collect();
-                anyhow::anyhow!(
-                    "{TOO_OLD}: {}",
-                    reason[reason.len().saturating_sub(3)..].join(" / ")
-                )
-            })?;
+            program.load().context(TOO_OLD)?;
         }
 
         let mut secret = [0; size_of::<Keys>()];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
         let settings = Settings {
             features: 0,
+            zero: 0,
             tick_ns: clock::coarse_step().as_nanos() as u64,
             keys: Keys::from_random(secret),
         };

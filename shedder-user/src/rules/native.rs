@@ -42,7 +42,7 @@ impl NativeMaps {
         let keys = Keys::from_random(std::array::from_fn(|_| random.u8(..)));
         Self {
             now: 0,
-            settings: Settings { features, tick_ns: 0, keys },
+            settings: Settings { features, tick_ns: 0, zero: 0, keys },
             rules,
             gates: [Gate::zeroed(); MAX_SERVICES],
             shared: zeroed_vec(MAX_SERVICES),

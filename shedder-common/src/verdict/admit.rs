@@ -1,172 +1,17 @@
-//! What happens to a frame.
+//! The verdict on a new connection.
 
+use super::{Arrival, Outcome, Reason, Verdict, pass_as, report};
 use crate::{
-    Dscp, Tier,
+    Tier,
     classify::{Marking, classify},
     counters::{ServiceCounters, TierCounters},
     flow::{Flow, FlowHash, Seen},
-    maps::{Maps, Nanos, Sample, Settings, sample_is_due},
-    packet::{ACK, Frame, Headers, Packet, RST, SYN, Skip, Tuple, be16, be32},
-    quota,
-    reply::Reply,
-    responder::{self, Turn},
+    maps::{Maps, Nanos, Settings, sample_is_due},
+    packet::{Frame, Headers, Packet},
+    quota, responder,
     rules::{Action, Port, Protocol, Rules, ServiceId, Source},
     watch::Handshake,
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Pass,
-    /// Pass with this DSCP, for `inherit`.
-    Mark(Dscp),
-    Drop,
-    Reply(Reply),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    Skipped(Skip),
-    /// Not a new connection.
-    Established,
-    Unprotected,
-    Exempt,
-    Admitted,
-    /// A retransmission of an admitted attempt.
-    AlreadyAdmitted,
-    /// Would have been refused.
-    DryRun,
-    Refused,
-    /// A later segment of a connection that is being answered with a 503.
-    Exchange,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Outcome {
-    pub verdict: Verdict,
-    pub reason: Reason,
-    /// The service that the packet was for, where that was looked up.
-    pub service: Option<ServiceId>,
-    /// The effective tier of a new connection.
-    pub tier: Option<Tier>,
-}
-
-impl Outcome {
-    #[inline(always)]
-    const fn pass(reason: Reason) -> Self {
-        Self { verdict: Verdict::Pass, reason, service: None, tier: None }
-    }
-}
-
-/// What a first look found that a packet needs. Most need nothing.
-#[derive(Clone, Copy, Debug)]
-pub enum Triage {
-    Pass(Reason),
-    /// It may be a new connection: see [`admit`].
-    Attempt,
-    /// It completed a watched handshake, or a feature looks at open connections: see [`follow`].
-    Segment(Option<(ServiceId, Tier)>),
-}
-
-/// Decides a frame's fate, and records it. The XDP program calls the same steps one by one.
-pub fn decide(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Outcome {
-    let headers = match locate(frame, maps) {
-        Ok(headers) => headers,
-        Err(skip) => return Outcome::pass(Reason::Skipped(skip)),
-    };
-    match triage(frame, maps, &headers) {
-        Triage::Pass(reason) => Outcome::pass(reason),
-        Triage::Attempt => admit(frame, maps, &headers),
-        Triage::Segment(completed) => follow(frame, maps, &headers, completed),
-    }
-}
-
-#[inline(always)]
-pub fn locate(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Result<Headers, Skip> {
-    let located = Headers::locate(frame);
-    if matches!(located, Err(Skip::Unparsed)) {
-        maps.count_unparsed();
-    }
-    located
-}
-
-#[inline(always)]
-fn unparsed(maps: &impl Maps) -> Reason {
-    maps.count_unparsed();
-    Reason::Skipped(Skip::Unparsed)
-}
-
-#[inline(always)]
-fn features(maps: &impl Maps) -> u64 {
-    maps.settings().map_or(0, |settings| settings.features)
-}
-
-/// The whole cost of an established packet: no clock, no rules, two cached words.
-#[inline(always)]
-pub fn triage(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers) -> Triage {
-    if !headers.tcp {
-        let wanted = features(maps) & Settings::DATAGRAMS != 0;
-        return if wanted { Triage::Attempt } else { Triage::Pass(Reason::Unprotected) };
-    }
-    let Some(tcp) = frame.bytes::<20>(headers.transport) else {
-        return Triage::Pass(unparsed(maps));
-    };
-    let flags = tcp[13];
-    if flags & (SYN | ACK) == SYN {
-        return Triage::Attempt;
-    }
-    // A reset in reply to a SYN-ACK has the same sequence number as a final ACK.
-    let completed = if flags & RST == 0 {
-        Handshake::new(headers.source_tail, be16(tcp, 0), be32(tcp, 4)).complete(maps)
-    } else {
-        None
-    };
-    if completed.is_some() || features(maps) & (Settings::RESPONDER | Settings::INHERIT) != 0 {
-        Triage::Segment(completed)
-    } else {
-        Triage::Pass(Reason::Established)
-    }
-}
-
-/// A packet to a protected port.
-struct Arrival<'a> {
-    rules: &'a Rules,
-    packet: Packet,
-    port: Port,
-}
-
-impl<'a> Arrival<'a> {
-    #[inline(always)]
-    fn read(
-        frame: &(impl Frame + ?Sized),
-        maps: &'a impl Maps,
-        headers: &Headers,
-    ) -> Result<Self, Reason> {
-        let Some(packet) = Packet::read(frame, headers) else { return Err(unparsed(maps)) };
-        let Some(rules) = maps.rules() else { return Err(Reason::Unprotected) };
-        let tuple = &packet.tuple;
-        match rules.port(headers.tcp, tuple.destination_port(), tuple.destination) {
-            Some(port) => Ok(Self { rules, packet, port }),
-            None => Err(Reason::Unprotected),
-        }
-    }
-
-    #[inline(always)]
-    fn source(&self) -> Option<Source> {
-        self.rules.source(self.packet.tuple.source, self.port.service())
-    }
-}
-
-#[inline(always)]
-fn pass_as(rules: &Rules, port: Port, tier: Tier) -> Verdict {
-    let inherit = rules.service(port.service()).inherit != 0;
-    if inherit && port.is(Protocol::Tcp) { Verdict::Mark(tier.dscp()) } else { Verdict::Pass }
-}
-
-#[inline(always)]
-fn report(maps: &impl Maps, tuple: &Tuple, service: ServiceId, tier: Tier, refused: bool) {
-    let (service, tier, refused) = (service.index() as u8, tier as u8, refused.into());
-    maps.report(Sample { tuple: *tuple, at: 0, interface: 0, service, tier, refused });
-}
 
 #[inline(always)]
 fn count_datagram(counters: &mut ServiceCounters, packet: &Packet) {
@@ -187,7 +32,8 @@ struct Attempt<'a> {
     /// The tier of the first transmission, after trust and quota.
     first: Tier,
     retry: bool,
-    marking: Marking,
+    /// A [`Marking`], as a number.
+    marking: usize,
 }
 
 /// Decides on what may be a new connection.
@@ -247,6 +93,9 @@ fn judge(
             (after_quota(maps, rules, source, claimed, now), false, marking)
         }
     };
+    // Each constant above would be a state of its own to the verifier, all the way to the end.
+    let zero = maps.settings()?.zero;
+    let (first, marking) = (Tier::from_bits(first as u64 ^ zero), marking as usize ^ zero as usize);
     let attempt = Attempt { rules, port, source, hash, now, first, retry, marking };
     let tier = if retry { first.for_retry() } else { first };
     let shared = maps.shared(service)?;
@@ -301,7 +150,7 @@ fn count_attempt<'c>(
     if attempt.retry {
         in_tier.retries += 1;
     } else {
-        counters.markings[attempt.marking as usize % 8] += 1;
+        counters.markings[attempt.marking % 8] += 1;
     }
     in_tier
 }
@@ -373,60 +222,4 @@ fn prepare_connection(
         port.service(),
         effective,
     )
-}
-
-/// Handles a TCP segment that is not a new connection.
-#[inline(always)]
-pub fn follow(
-    frame: &(impl Frame + ?Sized),
-    maps: &impl Maps,
-    headers: &Headers,
-    completed: Option<(ServiceId, Tier)>,
-) -> Outcome {
-    let established = Outcome::pass(Reason::Established);
-    let Ok(arrival) = Arrival::read(frame, maps, headers) else { return established };
-    let Arrival { rules, packet, port } = &arrival;
-    let service = port.service();
-    if let Some((watched_service, tier)) = completed
-        && watched_service == service
-    {
-        maps.count(service, |counters| counters.tiers[tier.index()].completed += 1);
-        if let Some(shared) = maps.shared(service)
-            && sample_is_due(&shared.next_handshake_sample, maps.now(), rules.sample_gap_ns.into())
-        {
-            report(maps, &packet.tuple, service, tier, false);
-        }
-    }
-    if features(maps) & Settings::RESPONDER != 0
-        && let Some(turn) =
-            responder::continue_exchange(frame, maps, rules, (headers, packet), service)
-    {
-        let verdict = match turn {
-            Turn::Silent => Verdict::Drop,
-            Turn::Answer(reply) => Verdict::Reply(reply),
-        };
-        return Outcome { verdict, reason: Reason::Exchange, service: Some(service), tier: None };
-    }
-    match inherited_tier(maps, &arrival) {
-        Some(tier) => Outcome { verdict: pass_as(rules, *port, tier), ..established },
-        None => established,
-    }
-}
-
-/// Under SYN cookies a socket takes its mark from the final ACK, so that must carry the tier too.
-/// A flood may have pushed the SYN out of the table; the rules then stand in for it, so that a
-/// client's own mark never reaches the server.
-#[inline(always)]
-fn inherited_tier(maps: &impl Maps, arrival: &Arrival) -> Option<Tier> {
-    let Arrival { rules, packet, port } = arrival;
-    if rules.service(port.service()).inherit == 0 {
-        return None;
-    }
-    let hash = maps.settings()?.keys.hash(&packet.tuple, packet.seq.wrapping_sub(1));
-    let flow = Flow::new(maps.flow(hash.flow_slot())?, hash);
-    if let Seen::Admitted { tier, as_retry } = flow.recall(maps.now()) {
-        return Some(if as_retry { tier.for_retry() } else { tier });
-    }
-    let source = arrival.source()?;
-    Some(if source.is_exempt() { Tier::P0 } else { classify(rules, *port, source, packet.dscp).0 })
 }
