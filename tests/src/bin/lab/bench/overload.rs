@@ -17,7 +17,7 @@ use super::{CAPACITY, CONFIG, Figures, PORT, Steal, interleave, plot, print_head
 
 const LOADS: [f64; 5] = [0.7, 1.4, 2.0, 4.0, 10.0];
 const CALM: Duration = secs(1);
-const MEASURED: Range<Duration> = secs(3)..secs(6);
+const MEASURED: Range<Duration> = secs(3)..secs(7);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Guard {
