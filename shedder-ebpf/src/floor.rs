@@ -46,7 +46,7 @@ fn vary_and_call(context: &XdpContext, next: &ProgramArray) -> u32 {
         let is_v6 = *((start + 12) as *const u8) == 0x86;
         let seq = (start + if is_v6 { 58 } else { 38 }) as *mut u32;
         seq.write_unaligned(seq.read_unaligned().wrapping_add(0x9e37_79b1));
-        let _ = next.tail_call(context, 0);
+        next.tail_call(context, 0);
     }
     XDP_ABORTED
 }
