@@ -291,11 +291,14 @@ fn names_stay_text_in_metrics() -> Result<()> {
 /// The virtual machine's two NICs are joined to each other and to nothing else.
 fn virtio() -> Result<()> {
     let cpus = |kind| std::fs::read_to_string(format!("/sys/devices/system/cpu/{kind}"));
-    assert_ne!(
-        cpus("possible")?,
-        cpus("online")?,
-        "the machine should have CPUs that are not online"
-    );
+    // Later kernels do not count QEMU's absent CPUs as possible.
+    if std::fs::read_to_string("/proc/sys/kernel/osrelease")?.starts_with("6.1.") {
+        assert_ne!(
+            cpus("possible")?,
+            cpus("online")?,
+            "the machine should have CPUs that are not online"
+        );
+    }
     let (client, server) = (Host::new()?, Host::new()?);
     for (host, name, number) in [(&server, "eth0", 1), (&client, "eth1", 2)] {
         lab::host::output(std::process::Command::new("ip").args([
