@@ -21,8 +21,9 @@ use shedder_common::Tier;
 
 use super::{Figures, PORT, interleave, print_header, print_row};
 
-const BATCH: usize = 200;
-const BATCHES: usize = 40;
+/// Few enough that a veth's ring of 256 frames does not overflow.
+const BATCH: usize = 50;
+const BATCHES: usize = 80;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Refusal {
@@ -88,6 +89,7 @@ fn refuse_batch(expected: Refusal) -> Result<()> {
         // The outcome shows on the first write.
         let _ = socket.connect(&target.into());
         socket.set_nonblocking(false)?;
+        socket.set_read_timeout(Some(millis(1000)))?;
         socket.set_write_timeout(Some(millis(5000))).map(|()| socket)
     };
     let mut sockets: Vec<_> = (0..BATCH).map(begin).collect::<Result<_, _>>()?;
