@@ -1,6 +1,6 @@
 //! The kernel's clocks.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rustix::time::{ClockId, Timespec, clock_getres, clock_gettime};
 
@@ -21,4 +21,17 @@ pub fn coarse_step() -> Duration {
 /// The CPU time that the calling thread has used.
 pub fn thread_cpu() -> Duration {
     duration(clock_gettime(ClockId::ThreadCPUTime))
+}
+
+/// A moment on the monotonic clock, with the wall time to show for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadline {
+    pub at: Duration,
+    pub shown: SystemTime,
+}
+
+impl Deadline {
+    pub fn after(lasting: Duration) -> Self {
+        Self { at: now() + lasting, shown: SystemTime::now() + lasting }
+    }
 }

@@ -3,13 +3,19 @@
 
 mod attaching;
 mod control;
-mod honesty;
-mod kit;
+mod eviction;
+mod exec;
+mod hardening;
+mod hops;
 mod lifecycle;
+mod quotas;
 mod refusals;
+mod replay;
 mod replies;
 mod rig;
+mod shipped;
 mod signals;
+mod tools;
 mod verdicts;
 
 use std::process::ExitCode;
@@ -39,11 +45,17 @@ fn main() -> ExitCode {
         lifecycle::TESTS,
         on_virtio,
         attaching::TESTS,
+        hardening::TESTS,
         signals::TESTS,
         control::TESTS,
         refusals::TESTS,
-        honesty::TESTS,
-        kit::TESTS,
+        quotas::TESTS,
+        hops::TESTS,
+        exec::TESTS,
+        eviction::TESTS,
+        replay::TESTS,
+        shipped::TESTS,
+        tools::TESTS,
     ];
     let trial = |&(name, test): &Test| {
         let unusable = unusable.clone();

@@ -22,7 +22,7 @@ use lab::{
 use shedder_common::Tier;
 use socket2::Socket;
 
-use crate::rig::{PORT, Rig, TRUST, at, manual, need};
+use crate::rig::{PORT, Rig, TRUST, at, documented, manual, need};
 
 crate::tests![
     a_reset_fails_at_once,
@@ -162,8 +162,7 @@ fn haproxy_moves_reset_requests_to_the_other_host() -> Result<()> {
     let _servers =
         [&rig.pair.server, &other].map(|host| Server::start(host, Style::Blocked, PORT, 4000.0));
     let spare = Daemon::start(&other, &format!("interfaces = [\"nic1\"]\n{config}"), &[])?;
-    let _haproxy =
-        Peer::haproxy(balancer, 80, &crate::kit::documented("docs/refusals.md", "haproxy")?)?;
+    let _haproxy = Peer::haproxy(balancer, 80, &documented("docs/refusals.md", "haproxy")?)?;
     rig.daemon.keep(Tier::P2)?;
     assert_eq!(
         balancer.sh("curl -sSf -m 5 -H 'Connection: close' 'http://127.0.0.1/[1-40]'")?,

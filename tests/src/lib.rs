@@ -44,9 +44,9 @@ pub fn source(path: &str) -> PathBuf {
 }
 
 /// Writes Ethernet frames as a pcap file.
-pub fn write_capture<'a>(
+pub fn write_capture(
     path: &std::path::Path,
-    frames: impl Iterator<Item = &'a [u8]>,
+    frames: impl Iterator<Item = impl AsRef<[u8]>>,
 ) -> Result<()> {
     use std::io::Write;
     let mut file = std::io::BufWriter::new(std::fs::File::create(path)?);
@@ -54,6 +54,7 @@ pub fn write_capture<'a>(
         &[0xa1b2_c3d4_u32, 0x0004_0002, 0, 0, 1 << 18, 1].map(u32::to_le_bytes).concat(),
     )?;
     for (frame, index) in frames.zip(0_u32..) {
+        let frame = frame.as_ref();
         let len = frame.len() as u32;
         file.write_all(
             [index / 1_000_000, index % 1_000_000, len, len].map(u32::to_le_bytes).as_flattened(),

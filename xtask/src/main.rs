@@ -2,6 +2,7 @@
 
 #[path = "../../shedder-user/bpf_toolchain.rs"]
 mod bpf_toolchain;
+mod files;
 mod package;
 mod setup;
 mod shell;
@@ -32,7 +33,7 @@ enum Task {
     },
     /// Check formatting, and run clippy with warnings denied, on the BPF crate too
     Lint,
-    /// Run a benchmark: packet, overload, control, refuse or daemon
+    /// Run a benchmark: packet, overload, control, refuse, daemon or replay
     Bench(LabArguments),
     /// Run the verdict and lifecycle tests, and the systemd unit, on Debian's kernels under QEMU
     Vm {
@@ -133,7 +134,9 @@ fn build_tests() -> Result<PathBuf> {
 fn test(filter: Option<&str>) -> Result<()> {
     setup::tools(setup::NETWORK_TOOLS)?;
     let kernel_tests = build_tests()?;
-    run(cargo("test").args(["--lib", "--test", "cli", "--test", "simulation"]).args(filter))?;
+    run(cargo("test")
+        .args(["--lib", "--test", "cli", "--test", "layers", "--test", "simulation"])
+        .args(filter))?;
     run(cargo("test").arg("--doc").args(filter))?;
     run(as_root(kernel_tests)?.args(filter))
 }

@@ -2,9 +2,12 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::shell::{output, run, target_dir, workspace};
+use crate::{
+    files::{copy, write},
+    shell::{output, run, target_dir, workspace},
+};
 
 /// Where each file or directory of the repository goes.
 const FILES: [(&str, &str); 9] = [
@@ -28,16 +31,6 @@ const SCRIPTS: [(&str, &str); 2] = [
     ("postinst", "systemctl daemon-reload; systemctl try-restart shedder.service"),
     ("prerm", "[ \"$1\" != remove ] || systemctl disable --now shedder.service"),
 ];
-
-pub fn write(path: &Path, text: impl AsRef<[u8]>) -> Result<()> {
-    fs::create_dir_all(path.parent().context("no directory")?)?;
-    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
-}
-
-pub fn copy(from: &Path, to: &Path) -> Result<()> {
-    fs::create_dir_all(to.parent().context("no directory")?)?;
-    output(Command::new("cp").args(["--recursive", "--dereference"]).args([from, to])).map(drop)
-}
 
 /// Lays out under `root` what the packages install.
 pub fn install(binary: &Path, root: &Path) -> Result<()> {

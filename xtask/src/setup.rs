@@ -21,6 +21,8 @@ pub const BENCH_TOOLS: &[Tool] = &[
     ("haproxy", "haproxy"),
     ("nginx", "nginx-light"),
     ("node", "nodejs"),
+    ("tcpdump", "tcpdump"),
+    ("editcap", "wireshark-common"),
 ];
 
 pub const VM_TOOLS: &[Tool] = &[

@@ -10,7 +10,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    package::{copy, install, write},
+    files::{copy, write},
+    package::install,
     shell::{output, run, target_dir, which},
 };
 

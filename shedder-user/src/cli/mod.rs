@@ -2,14 +2,18 @@
 
 mod audit;
 mod check;
+mod detach;
 mod doctor;
 mod exec;
 mod explain;
 mod generate;
+mod overriding;
+mod pause;
 mod replay;
+mod report;
 mod run;
 mod status;
-mod steer;
+mod suggest;
 mod top;
 
 use std::{
@@ -48,15 +52,15 @@ enum Command {
     Run(run::Run),
     Status(status::ShowStatus),
     Top(top::Top),
-    Override(steer::Override),
-    Pause(steer::Pause),
+    Override(overriding::Override),
+    Pause(pause::Pause),
     /// End a pause
     Resume(Daemon),
     Check(check::Check),
     /// Make the daemon read its configuration again; a bad file changes nothing
     Reload(Daemon),
-    Detach(run::Detach),
-    Report(steer::Report),
+    Detach(detach::Detach),
+    Report(report::Report),
     Audit(audit::Audit),
     Exec(exec::Exec),
     Doctor(doctor::Doctor),

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Daemon, print, print_json};
 use crate::{
-    status::{ServiceStatus, Status},
+    status::{ServiceStatus, SignalStatus, Status},
     text::{self, printable},
 };
 
@@ -44,7 +44,17 @@ pub(super) fn headline(status: &Status) -> String {
 /// The pressure and what comes of it, on one line.
 pub(super) fn verdict(service: &ServiceStatus) -> String {
     let mut parts = vec![match (service.pressure, &service.deciding_signal) {
-        (Some(pressure), Some(signal)) => format!("pressure {pressure:.2}, decided by {signal}"),
+        (Some(pressure), Some(deciding)) => {
+            // The adaptive law may go by another signal than the highest, such as a busy CPU's queue.
+            let gives_it = |signal: &&SignalStatus| {
+                signal.pressure().is_some_and(|own| (own - pressure).abs() < 1e-9)
+            };
+            let highest: Vec<_> =
+                service.signals.iter().filter(gives_it).map(|signal| &signal.name).collect();
+            let other = highest.first().filter(|_| !highest.contains(&deciding));
+            let whose = other.map(|name| format!(" ({name})")).unwrap_or_default();
+            format!("pressure {pressure:.2}{whose}, decided by {deciding}")
+        }
         _ => "pressure unknown".into(),
     }];
     let rates = service.admit_rate.zip(service.capacity);
@@ -122,4 +132,24 @@ pub(super) fn warnings(warnings: &[String]) -> String {
     let lines: String =
         warnings.iter().map(|warning| format!("warning: {}\n", printable(warning))).collect();
     if lines.is_empty() { lines } else { format!("\n{lines}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_verdict_says_whose_pressure_it_is_when_another_signal_decides() {
+        let signal = |name, value, limit| serde_json::json!({ "name": name, "value": value, "limit": limit, "unit": "share", "state": "ok" });
+        let verdict = |queue: f64| {
+            let service = serde_json::json!({
+                "pressure": (queue / 0.02).max(1.0),
+                "deciding_signal": "queue",
+                "signals": [signal("queue", queue, 0.02), signal("cpu", 1.0, 1.0)],
+            });
+            verdict(&serde_json::from_value(service).unwrap())
+        };
+        assert_eq!(verdict(0.01), "pressure 1.00 (cpu), decided by queue");
+        assert_eq!(verdict(0.04), "pressure 2.00, decided by queue");
+    }
 }

@@ -1,28 +1,23 @@
-//! From the file's shape and the flags to a [`Config`]: defaults, limits and contradictions.
+//! From the file's shape to a [`Config`]: defaults and limits.
 
-use std::{collections::BTreeMap, fs, ops::RangeInclusive, time::Duration};
+use std::time::Duration;
 
 use shedder_common::{
-    Dscp, MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, responder::MAX_RETRY_AFTER_SECS,
-    rules::Action,
+    MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, responder::MAX_RETRY_AFTER_SECS, rules::Action,
 };
 use toml::Spanned;
 
 use super::{
-    Combine, Config, Ladder, Law, NamedDscp, PortSpec, Prefix, Problem, Quota, Rate, Service,
-    Source, SourceRule,
+    Combine, Config, Ladder, Law, Prefix, Quota, Rate, Service, Source, SourceRule, conflict,
     decode::OrTable,
-    file,
+    dscp,
+    error::{Problem, problem},
+    file, flags,
     value::{Name, TierName, Untrusted},
 };
 
 const MAX_PORT_SPECS: usize = 1024;
 const MAX_INTERFACES: usize = 64;
-const FLAG_SERVICE: &str = "default";
-
-pub(super) fn problem<T>(at: &Spanned<T>, message: impl Into<String>) -> Problem {
-    Problem { span: Some(at.span()), message: message.into() }
-}
 
 fn within_limit(count: usize, limit: usize, what: &str) -> Result<(), Problem> {
     if count > limit {
@@ -35,7 +30,7 @@ fn within_limit(count: usize, limit: usize, what: &str) -> Result<(), Problem> {
 
 pub(super) fn config(mut file: file::File, flags: &Source) -> Result<Config, Problem> {
     within_limit(file.service.iter().map(count_ports).sum(), MAX_PORT_SPECS, "port specs")?;
-    apply_flags(&mut file, flags);
+    flags::apply(&mut file, flags);
     within_limit(file.service.len(), MAX_SERVICES, "services")?;
     within_limit(file.quota.len(), MAX_GROUPS, "quota groups")?;
     within_limit(file.interfaces.len(), MAX_INTERFACES, "interfaces")?;
@@ -47,10 +42,10 @@ pub(super) fn config(mut file: file::File, flags: &Source) -> Result<Config, Pro
     if let Some(tier) = file.default_tier.as_ref().filter(|tier| tier.get_ref().0 == Tier::P0) {
         return Err(problem(tier, "default-tier P0 would leave nothing to shed; use P1, P2 or P3"));
     }
-    distinct_names(file.service.iter().map(|service| &service.name), "service")?;
-    distinct_names(file.quota.iter().map(|quota| &quota.name), "quota")?;
+    conflict::names(file.service.iter().map(|service| &service.name), "service")?;
+    conflict::names(file.quota.iter().map(|quota| &quota.name), "quota")?;
     for (index, service) in file.service.iter().enumerate() {
-        ports(service, &file.service[..index])?;
+        conflict::ports(service, &file.service[..index])?;
     }
 
     let services: Vec<_> =
@@ -63,7 +58,7 @@ pub(super) fn config(mut file: file::File, flags: &Source) -> Result<Config, Pro
         trust_dscp: file.trust_dscp,
         untrusted_may_lower: file.untrusted_dscp == Some(Untrusted::Lower),
         exempt: file.exempt,
-        dscp: dscp_table(&file.dscp)?,
+        dscp: dscp::table(&file.dscp)?,
         reply_rate: file.reply_rate.unwrap_or(Rate(100_000.0)),
         quotas: file
             .quota
@@ -87,130 +82,6 @@ fn count_prefixes(file: &file::File) -> usize {
         + file.exempt.len()
         + file.service.iter().map(in_service).sum::<usize>()
         + file.quota.iter().map(|quota| quota.sources.get_ref().len()).sum::<usize>()
-}
-
-fn from_flag<T>(value: T) -> Spanned<T> {
-    Spanned::new(0..0, value)
-}
-
-fn apply_flags(file: &mut file::File, flags: &Source) {
-    if !flags.interfaces.is_empty() {
-        file.interfaces.clone_from(&flags.interfaces);
-    }
-    if !flags.trust_dscp.is_empty() {
-        file.trust_dscp.clone_from(&flags.trust_dscp);
-    }
-    // Replacing the file's list could start shedding its health checkers.
-    file.exempt.extend(&flags.exempt);
-    if flags.ports.is_empty() {
-        return;
-    }
-    let is_flag_service = |service: &file::Service| service.name.get_ref().0 == FLAG_SERVICE;
-    file.service.retain_mut(|service| {
-        let had_ports = !service.ports.is_empty();
-        for taken in &flags.ports {
-            let rest = |spec: &Spanned<PortSpec>| {
-                let span = spec.span();
-                spec.get_ref()
-                    .without(taken)
-                    .into_iter()
-                    .map(move |rest| Spanned::new(span.clone(), rest))
-            };
-            service.ports = service.ports.iter().flat_map(rest).collect();
-        }
-        is_flag_service(service) || !had_ports || !service.ports.is_empty()
-    });
-    let ports = flags.ports.iter().copied().map(from_flag).collect();
-    match file.service.iter_mut().find(|service| is_flag_service(service)) {
-        Some(service) => service.ports = ports,
-        None => file.service.push(file::Service {
-            name: from_flag(Name(FLAG_SERVICE.into())),
-            ports,
-            observe_ports: Vec::new(),
-            addresses: Vec::new(),
-            cgroup: None,
-            action: None,
-            retry_after: None,
-            dry_run: false,
-            law: None,
-            ladder: file::Ladder::default(),
-            combine: None,
-            evict: Vec::new(),
-            inherit: false,
-            signals: Default::default(),
-            rule: Vec::new(),
-        }),
-    }
-}
-
-fn distinct_names<'a>(
-    names: impl Iterator<Item = &'a Spanned<Name>>,
-    what: &str,
-) -> Result<(), Problem> {
-    let mut seen = std::collections::BTreeSet::new();
-    match names.into_iter().find(|name| !seen.insert(name.get_ref())) {
-        Some(name) => Err(problem(
-            name,
-            format!("a second {what} is named {:?}; rename one", name.get_ref().0),
-        )),
-        None => Ok(()),
-    }
-}
-
-fn ephemeral_ports() -> RangeInclusive<u16> {
-    let text = fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
-    let mut bounds = text.split_whitespace().filter_map(|bound| bound.parse().ok());
-    bounds.next().unwrap_or(32768)..=bounds.next().unwrap_or(60999)
-}
-
-fn share_a_destination(left: &[Prefix], right: &[Prefix]) -> bool {
-    left.is_empty()
-        || right.is_empty()
-        || left.iter().any(|left| right.iter().any(|right| left.overlaps(*right)))
-}
-
-fn ports(service: &file::Service, earlier: &[file::Service]) -> Result<(), Problem> {
-    if service.ports.is_empty() {
-        return Err(problem(&service.name, "this service has no ports; list some, like [8080]"));
-    }
-    let ephemeral = ephemeral_ports();
-    for (index, written) in service.ports.iter().enumerate() {
-        let spec = written.get_ref();
-        let (bounds, low, high) = (spec.bounds(), ephemeral.start(), ephemeral.end());
-        if !spec.is_tcp() && spec.is_range() && bounds.start() <= high && bounds.end() >= low {
-            let message = format!(
-                "{spec} overlaps the ephemeral ports {low}-{high}, where replies to this host's own \
-                 requests arrive; list the server's ports one by one"
-            );
-            return Err(problem(written, message));
-        }
-        let contradicts = |other: &&PortSpec| {
-            let is_nested = other.bounds().len() != bounds.len();
-            spec.overlap(other).is_some()
-                && (other.protocol != spec.protocol || !is_nested && other.tier != spec.tier)
-        };
-        if let Some(other) = service.ports[..index].iter().map(Spanned::get_ref).find(contradicts) {
-            return Err(problem(written, format!("{spec} contradicts {other}; keep one of them")));
-        }
-    }
-    for other in earlier {
-        let clash = service.ports.iter().find_map(|written| {
-            let port =
-                other.ports.iter().find_map(|spec| spec.get_ref().overlap(written.get_ref()))?;
-            Some((written, port))
-        });
-        if let Some((written, port)) = clash
-            && share_a_destination(&service.addresses, &other.addresses)
-        {
-            let message = format!(
-                "port {port} is already in service {:?}; list it once, or give the two services \
-                 different `addresses`",
-                other.name.get_ref().0
-            );
-            return Err(problem(written, message));
-        }
-    }
-    Ok(())
 }
 
 fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
@@ -302,32 +173,6 @@ fn ladder(file: file::Ladder) -> Result<Ladder, Problem> {
         hysteresis,
         hold: file.hold.map_or(Duration::from_secs(1), |hold| hold.0),
     })
-}
-
-fn dscp_table(
-    written: &BTreeMap<Spanned<String>, Vec<Spanned<NamedDscp>>>,
-) -> Result<[Option<Tier>; 64], Problem> {
-    let mut table = std::array::from_fn(|value| Dscp::new(value as u8)?.default_tier());
-    let mut given = BTreeMap::new();
-    for (key, values) in written {
-        let tier = key.get_ref().parse().ok();
-        if tier.is_none() && !key.get_ref().trim().eq_ignore_ascii_case("ignore") {
-            let message =
-                format!("unknown key {:?} in [dscp]; use P0 to P3 or ignore", key.get_ref());
-            return Err(problem(key, message));
-        }
-        for value in values {
-            let named = value.get_ref();
-            if given.insert(named.0, tier).is_some_and(|earlier| earlier != tier) {
-                return Err(problem(
-                    value,
-                    format!("DSCP {named} is listed under two keys; keep one"),
-                ));
-            }
-            table[usize::from(named.0.value())] = tier;
-        }
-    }
-    Ok(table)
 }
 
 fn quota(file: file::Quota, services: &[Service]) -> Result<Quota, Problem> {

@@ -1,10 +1,14 @@
-//! DSCP values by name or number.
+//! DSCP values by name or number, and the tiers that the file gives them.
 
-use std::{fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, str::FromStr};
 
-use shedder_common::Dscp;
+use shedder_common::{Dscp, Tier};
+use toml::Spanned;
 
-use super::decode::deserialize_from_text;
+use super::{
+    decode::deserialize_from_text,
+    error::{Problem, problem},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NamedDscp(pub Dscp);
@@ -48,4 +52,31 @@ impl fmt::Display for NamedDscp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&name(self.0.value()).unwrap_or_else(|| self.0.value().to_string()))
     }
+}
+
+/// The default table with the file's `[dscp]` merged into it.
+pub(super) fn table(
+    written: &BTreeMap<Spanned<String>, Vec<Spanned<NamedDscp>>>,
+) -> Result<[Option<Tier>; 64], Problem> {
+    let mut table = std::array::from_fn(|value| Dscp::new(value as u8)?.default_tier());
+    let mut given = BTreeMap::new();
+    for (key, values) in written {
+        let tier = key.get_ref().parse().ok();
+        if tier.is_none() && !key.get_ref().trim().eq_ignore_ascii_case("ignore") {
+            let message =
+                format!("unknown key {:?} in [dscp]; use P0 to P3 or ignore", key.get_ref());
+            return Err(problem(key, message));
+        }
+        for value in values {
+            let named = value.get_ref();
+            if given.insert(named.0, tier).is_some_and(|earlier| earlier != tier) {
+                return Err(problem(
+                    value,
+                    format!("DSCP {named} is listed under two keys; keep one"),
+                ));
+            }
+            table[usize::from(named.0.value())] = tier;
+        }
+    }
+    Ok(table)
 }

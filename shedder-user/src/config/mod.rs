@@ -1,34 +1,33 @@
 //! The configuration: a file and flags, checked into types that the rest can trust.
 
 mod check;
+mod conflict;
 mod decode;
 mod dscp;
+mod error;
 mod file;
+mod flags;
+mod load;
 mod port;
+mod prefix;
 mod signal;
 #[cfg(test)]
 mod tests;
 mod value;
 
-use std::{
-    fmt, fs,
-    io::Read,
-    ops::Range,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::time::Duration;
 
 pub use dscp::NamedDscp;
+pub use error::ConfigError;
+pub use flags::Source;
+pub use load::{DEFAULT_PATH, MAX_FILE_BYTES};
 pub use port::{LIFELINES, PortSpec, protocol_name};
+pub use prefix::Prefix;
 use shedder_common::{Tier, rules::Action};
 pub use signal::{Signal, SignalKind, Unit};
 pub use value::{
-    ActionName, Combine, InterfaceName, Law, MetricsAddress, Mode, Prefix, QuotaLimit, Rate,
-    parse_duration,
+    ActionName, Combine, InterfaceName, Law, MetricsAddress, Mode, QuotaLimit, Rate, parse_duration,
 };
-
-pub const DEFAULT_PATH: &str = "/etc/shedder/shedder.toml";
-pub const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -104,105 +103,3 @@ impl Quota {
         self.services.is_empty() || self.services.contains(&service.name)
     }
 }
-
-/// Where the configuration comes from. Flags win over the file.
-#[derive(Clone, Debug, Default, clap::Args)]
-pub struct Source {
-    /// An interface to attach to; may be repeated
-    #[arg(long = "iface", value_name = "IF", num_args = 1..)]
-    pub interfaces: Vec<InterfaceName>,
-    /// The configuration file [default without --port: /etc/shedder/shedder.toml]
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// A port to protect, as PORT[-PORT][/tcp|/quic|/udp][=TIER]; these form the service `default`
-    #[arg(long = "port", value_name = "SPEC")]
-    pub ports: Vec<PortSpec>,
-    /// Sources whose DSCP sets their tier, in place of the file's
-    #[arg(long, value_name = "CIDR")]
-    pub trust_dscp: Vec<Prefix>,
-    /// Sources that are never shed, in addition to the file's
-    #[arg(long, value_name = "CIDR")]
-    pub exempt: Vec<Prefix>,
-    /// The control law of every service: adaptive or ladder
-    #[arg(long)]
-    pub law: Option<Law>,
-    /// How every service refuses: drop, reset or http-503
-    #[arg(long)]
-    pub action: Option<ActionName>,
-    /// Count what would be shed, and shed nothing
-    #[arg(long)]
-    pub dry_run: bool,
-}
-
-impl Source {
-    pub fn file(path: &Path) -> Self {
-        Self { config: Some(path.to_owned()), ..Self::default() }
-    }
-
-    /// The file to read, if any.
-    pub fn path(&self) -> Option<&Path> {
-        self.config.as_deref().or_else(|| self.ports.is_empty().then_some(Path::new(DEFAULT_PATH)))
-    }
-
-    pub fn load(&self) -> Result<Config, ConfigError> {
-        let text = self.path().map_or(Ok(String::new()), read)?;
-        self.parse(&text)
-    }
-
-    /// Checks `text` as the file's content, with the flags applied.
-    pub fn parse(&self, text: &str) -> Result<Config, ConfigError> {
-        toml::from_str(text)
-            .map_err(|error| Problem { span: error.span(), message: error.message().to_owned() })
-            .and_then(|file| check::config(file, self))
-            .map_err(|problem| problem.locate(self.path(), text))
-    }
-}
-
-fn read(path: &Path) -> Result<String, ConfigError> {
-    let fail = |cause: &dyn fmt::Display| ConfigError(format!("{}: {cause}", path.display()));
-    let mut bytes = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| fail(&format!("{error}; give the path of a readable TOML file")))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(fail(&"larger than the limit of 1 MiB; merge prefixes or remove comments"));
-    }
-    String::from_utf8(bytes).map_err(|error| fail(&format!("{error}; save the file as UTF-8")))
-}
-
-/// A fault in the configuration, with the place in the file if it has one.
-struct Problem {
-    span: Option<Range<usize>>,
-    message: String,
-}
-
-impl Problem {
-    fn locate(self, path: Option<&Path>, text: &str) -> ConfigError {
-        let path = path.map(|path| path.display().to_string());
-        let before = self.span.filter(|span| span.end > 0).and_then(|span| text.get(..span.start));
-        let place = match before {
-            Some(before) => {
-                let line = before.matches('\n').count() + 1;
-                let column = before.rsplit('\n').next().map_or(0, |line| line.chars().count()) + 1;
-                Some(format!("{}, line {line}, column {column}", path.as_deref().unwrap_or("file")))
-            }
-            None => path,
-        };
-        ConfigError(match place {
-            Some(place) => format!("{place}: {}", self.message),
-            None => self.message,
-        })
-    }
-}
-
-/// Bad configuration or bad usage: exit status 2.
-#[derive(Debug)]
-pub struct ConfigError(pub String);
-
-impl fmt::Display for ConfigError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for ConfigError {}

@@ -6,9 +6,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    Problem,
-    check::problem,
     decode::OrTable,
+    error::{Problem, problem},
     value::{Count, Name, Share, Span},
 };
 

@@ -3,9 +3,12 @@
 //! Three threads do the rest: [`tick`] controls, [`survey`] does the slow looking, and one logs.
 
 mod accept;
+mod endpoints;
 mod evict;
+mod forwarding;
 mod links;
 mod pause;
+mod plan;
 mod quotas;
 mod reflect;
 mod service;
@@ -14,6 +17,7 @@ mod snapshot;
 mod supervisor;
 mod survey;
 mod tick;
+mod ticker;
 
 use std::{
     net::{SocketAddr, TcpListener},
@@ -23,20 +27,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use endpoints::{spawn_control, spawn_debug_log, spawn_metrics};
+pub use forwarding::forwarding_warning;
 use sd_notify::NotifyState;
 use supervisor::Supervisor;
-pub use supervisor::forwarding_warning;
 use tokio::{
-    io::unix::AsyncFd,
     signal::unix::{SignalKind, signal},
-    sync::{mpsc, oneshot},
+    sync::mpsc,
 };
 
 use crate::{
     config::{Config, Mode, Source},
-    ctl::{self, ControlSocket, Request, Response},
-    datapath::DebugLog,
-    metrics,
+    ctl::{ControlSocket, Request},
     privileges::{self, Capability},
     sockets::interface,
 };
@@ -48,8 +50,6 @@ pub struct Options {
     pub pin: Option<PathBuf>,
     pub socket: PathBuf,
 }
-
-type Requests = mpsc::Sender<(Request, oneshot::Sender<Response>)>;
 
 /// Runs until SIGINT or SIGTERM.
 pub fn run(options: Options, config: Config) -> Result<()> {
@@ -131,58 +131,4 @@ fn notify(state: NotifyState) {
     if let Err(error) = sd_notify::notify(&[state]) {
         log::warn!("cannot notify the service manager: {error}");
     }
-}
-
-async fn ask(requests: Requests, request: Request) -> Response {
-    let (reply, response) = oneshot::channel();
-    // If the loop has ended, the reply is dropped and that shows below.
-    let _ = requests.send((request, reply)).await;
-    response.await.unwrap_or_else(|_| Response::Failed("the daemon is stopping".into()))
-}
-
-fn spawn_control(control: &ControlSocket, requests: Requests) -> Result<()> {
-    let listener = tokio::net::UnixListener::from_std(control.listener.try_clone()?)?;
-    tokio::spawn(accept::bounded(
-        move |context| listener.poll_accept(context).map_ok(|(stream, _)| stream),
-        // Long enough for a reload that attaches to an interface.
-        Duration::from_secs(30),
-        move |stream| {
-            let requests = requests.clone();
-            async move { _ = ctl::serve(stream, async |request| ask(requests, request).await).await }
-        },
-    ));
-    Ok(())
-}
-
-fn spawn_metrics(listener: TcpListener, requests: Requests) -> Result<()> {
-    listener.set_nonblocking(true)?;
-    log::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-    let listener = tokio::net::TcpListener::from_std(listener)?;
-    tokio::spawn(accept::bounded(
-        move |context| listener.poll_accept(context).map_ok(|(stream, _)| stream),
-        Duration::from_secs(5),
-        move |stream| {
-            let requests = requests.clone();
-            metrics::serve(stream, move || {
-                let response = ask(requests.clone(), Request::Status);
-                async {
-                    if let Response::Status(status) = response.await { Some(*status) } else { None }
-                }
-            })
-        },
-    ));
-    Ok(())
-}
-
-fn spawn_debug_log(log: DebugLog) -> Result<()> {
-    // SAFETY: the logger owns its descriptor and never replaces it.
-    let mut log = unsafe { AsyncFd::register_with_interest(log, tokio::io::Interest::READABLE) }
-        .map_err(std::io::Error::from)?;
-    tokio::spawn(async move {
-        while let Ok(mut ready) = log.readable_mut().await {
-            ready.get_inner_mut().flush();
-            ready.clear_ready();
-        }
-    });
-    Ok(())
 }

@@ -8,20 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::{clock, status};
-
-/// A moment on the monotonic clock, with the wall time to show for it.
-#[derive(Clone, Copy, Debug)]
-pub struct Deadline {
-    pub at: Duration,
-    pub shown: SystemTime,
-}
-
-impl Deadline {
-    pub fn after(lasting: Duration) -> Self {
-        Self { at: clock::now() + lasting, shown: SystemTime::now() + lasting }
-    }
-}
+use crate::{clock::Deadline, status};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Pause {

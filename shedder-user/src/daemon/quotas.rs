@@ -9,7 +9,7 @@ use shedder_common::{
     rules::GroupId,
 };
 
-use super::supervisor::Plan;
+use super::plan::Plan;
 use crate::{
     config::{Quota, QuotaLimit},
     datapath::Dials,

@@ -15,9 +15,9 @@ use shedder_common::{
     rules::ServiceId,
 };
 
-use super::{evict::Closed, pause::Deadline, shed_sources::ShedSources, survey::Finding};
+use super::{evict::Closed, shed_sources::ShedSources, survey::Finding};
 use crate::{
-    clock,
+    clock::{self, Deadline},
     config::Service,
     control::{Controller, Decision, Reading, Sample, Traffic, eviction},
     datapath::Dials,

@@ -1,16 +1,17 @@
 //! Owns the program, its links and the configuration, and carries out requests.
 
-use std::{fs, sync::Arc, time::SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 
 use super::{
-    Options,
+    Options, forwarding_warning,
     links::Links,
     pause::{Pause, PauseFile},
+    plan::Plan,
     reflect::Reflection,
-    survey,
-    tick::{self, Ticker},
+    survey, tick,
+    ticker::Ticker,
 };
 use crate::{
     config::{Config, ConfigError, Source},
@@ -18,24 +19,8 @@ use crate::{
     datapath::{DebugLog, Loaded, Pins, Program},
     explain, logging,
     privileges::{self, Capability},
-    rules::{Compiled, Ids, compile},
     status::{self, Status},
 };
-
-/// A configuration with the slots that it has in the maps.
-#[derive(Clone)]
-pub struct Plan {
-    pub config: Arc<Config>,
-    pub ids: Ids,
-}
-
-impl Plan {
-    fn compile(config: Config, earlier: &Ids) -> Result<(Self, Compiled)> {
-        let ids = earlier.carried_to(&config);
-        let compiled = compile(&config, &ids)?;
-        Ok((Self { config: Arc::new(config), ids }, compiled))
-    }
-}
 
 pub struct Supervisor {
     source: Source,
@@ -85,7 +70,7 @@ impl Supervisor {
 
         let tick = tick::spawn(ticker, || privileges::keep_only(kept))?;
         logging::start_writer();
-        let survey = survey::spawn(survey_inbox, tick.clone_sender(), open_tiers)?;
+        let survey = survey::spawn(survey_inbox, tick.findings_sink(), open_tiers)?;
         let supervisor = Self {
             source: options.source,
             plan,
@@ -256,20 +241,4 @@ impl Supervisor {
             log::info!("detached");
         }
     }
-}
-
-/// A warning if the host forwards and a service would shed other hosts' connections.
-pub fn forwarding_warning(config: &Config) -> Option<String> {
-    let switches = ["/proc/sys/net/ipv4/ip_forward", "/proc/sys/net/ipv6/conf/all/forwarding"];
-    let forwards =
-        switches.iter().any(|path| fs::read_to_string(path).is_ok_and(|text| text.trim() != "0"));
-    let unscoped: Vec<_> =
-        config.services.iter().filter(|service| service.addresses.is_empty()).collect();
-    (forwards && !unscoped.is_empty()).then(|| {
-        format!(
-            "this host forwards packets (IP forwarding is on), so connections that only pass through it are shed too; \
-             set `addresses` for {}",
-            crate::text::list(unscoped.iter().map(|service| &service.name))
-        )
-    })
 }

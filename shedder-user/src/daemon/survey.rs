@@ -3,16 +3,13 @@
 use std::{
     sync::{
         Arc,
-        mpsc::{Receiver, RecvTimeoutError, Sender},
+        mpsc::{Receiver, RecvTimeoutError},
     },
     thread::{self, JoinHandle},
     time::Duration,
 };
 
-use super::{
-    evict::{Closed, Evictor},
-    tick::Job,
-};
+use super::evict::{Closed, Evictor};
 use crate::{
     clock,
     config::{Config, Service},
@@ -43,6 +40,9 @@ pub enum Finding {
     Closed(Closed),
 }
 
+/// Each with the name of its service.
+pub type Findings = Vec<(String, Finding)>;
+
 struct Subject {
     config: Service,
     locator: Locator,
@@ -55,7 +55,7 @@ struct Surveyor {
     subjects: Vec<Subject>,
     host: Host,
     open_tiers: OpenTiers,
-    findings: Vec<(String, Finding)>,
+    findings: Findings,
     /// When to locate the services next, and when to count.
     due: [Duration; 2],
     /// What each last cost.
@@ -64,7 +64,7 @@ struct Surveyor {
 
 pub fn spawn(
     orders: Receiver<Order>,
-    tick: Sender<Job>,
+    deliver: impl Fn(Findings) -> bool + Send + 'static,
     open_tiers: OpenTiers,
 ) -> std::io::Result<JoinHandle<()>> {
     let mut surveyor = Surveyor {
@@ -88,9 +88,7 @@ pub fn spawn(
             surveyor.when_due(0, Surveyor::locate);
             surveyor.when_due(1, Surveyor::count);
             let findings = std::mem::take(&mut surveyor.findings);
-            if !findings.is_empty()
-                && tick.send(Box::new(|ticker| ticker.take_findings(findings))).is_err()
-            {
+            if !findings.is_empty() && !deliver(findings) {
                 return;
             }
         }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Known, site::Site};
+use super::{Known, listeners::Listeners, site::Site};
 use crate::{
     config::Service,
     sockets::{Namespace, Namespaces, Socket},
@@ -44,6 +44,7 @@ pub struct Host {
     files: HashMap<PathBuf, Known<String>>,
     /// By namespace, and whether for TCP.
     tables: HashMap<(u64, bool), Known<Vec<Socket>>>,
+    listeners: HashMap<u64, Listeners>,
 }
 
 impl Host {
@@ -58,6 +59,7 @@ impl Host {
             .map(|spec| spec.bounds())
             .reduce(|all, one| *all.start().min(one.start())..=*all.end().max(one.end()));
         self.tables.clear();
+        self.listeners.clear();
     }
 
     pub(super) fn ports(&self) -> RangeInclusive<u16> {
@@ -67,6 +69,7 @@ impl Host {
     fn expire(&mut self, now: Duration) {
         if std::mem::replace(&mut self.read_at, now) != now {
             self.files.clear();
+            self.listeners.retain(|_, listeners| !listeners.is_stale(now));
             self.tables.clear();
         }
     }
@@ -92,28 +95,31 @@ impl Host {
             }
             let table = self.tables.entry((namespace.key(), tcp)).or_insert_with(|| {
                 let diag = self.namespaces.diag(namespace);
-                diag.and_then(
-                    |diag| if tcp { diag.listeners(&ports) } else { diag.receivers(&ports) },
-                )
+                diag.and_then(|diag| match tcp {
+                    true => {
+                        self.listeners.entry(namespace.key()).or_default().read(now, diag, &ports)
+                    }
+                    false => diag.receivers(&ports),
+                })
                 .map_err(|error| format!("cannot list sockets: {error}"))
             });
             let table = table.as_ref().map_err(Clone::clone)?;
             doors.extend(table.iter().filter(|socket| site.owns(service, socket)));
         }
         if doors.is_empty() {
-            return Err(match namespace {
-                Namespace::Own => {
-                    "the queue is not visible: nothing listens on these ports in this \
-                                   network namespace; for a container, set `cgroup` and \
- `observe-ports`, which takes CAP_SYS_PTRACE and CAP_SYS_ADMIN"
-                }
-                Namespace::Other { .. } => {
-                    "the queue is not visible: nothing listens on these ports in \
-                                            the cgroup's network namespace; set `observe-ports`"
-                }
-            }
-            .into());
+            return Err(no_doors(namespace));
         }
         Ok(doors)
     }
+}
+
+fn no_doors(namespace: &Namespace) -> String {
+    let place_and_fix = match namespace {
+        Namespace::Own => {
+            "this network namespace; for a container, set `cgroup` and `observe-ports`, which \
+             takes CAP_SYS_PTRACE and CAP_SYS_ADMIN"
+        }
+        Namespace::Other { .. } => "the cgroup's network namespace; set `observe-ports`",
+    };
+    format!("the queue is not visible: nothing listens on these ports in {place_and_fix}")
 }

@@ -9,6 +9,7 @@ mod cpu;
 pub mod follow;
 mod host;
 mod latency;
+mod listeners;
 pub mod parse;
 mod process;
 pub mod queue;

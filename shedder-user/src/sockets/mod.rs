@@ -5,6 +5,8 @@ pub mod ethtool;
 pub mod interface;
 mod namespace;
 mod netlink;
+mod socket;
 
-pub use diag::{Diag, Socket, SocketId, State, TcpInfo};
+pub use diag::Diag;
 pub use namespace::{Namespace, Namespaces};
+pub use socket::{Socket, SocketId, State, TcpInfo};

@@ -1,13 +1,14 @@
 //! `shedder doctor`.
 
-mod host;
+mod interface;
+mod kernel;
 mod services;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::print;
+use super::{print, suggest};
 use crate::{
     config::{DEFAULT_PATH, InterfaceName, Source},
     text::printable,
@@ -63,14 +64,14 @@ impl Doctor {
         let config = path.map(|path| Source::file(&path).load()).transpose()?;
         let configured = config.as_ref().map(|config| &config.interfaces[..]).unwrap_or_default();
         let names = match if self.interfaces.is_empty() { configured } else { &self.interfaces } {
-            [] => super::run::candidates()?,
+            [] => suggest::interfaces()?,
             names => names.iter().map(ToString::to_string).collect(),
         };
 
         let mut findings = Findings::default();
-        host::kernel(&mut findings);
+        kernel::examine(&mut findings);
         for name in &names {
-            host::interface(&mut findings, name, config.as_ref())?;
+            interface::examine(&mut findings, name, config.as_ref())?;
         }
         services::examine(&mut findings, config.as_ref())?;
         print(&findings.text)?;

@@ -99,7 +99,13 @@ fn signals(service: &ServiceStatus, width: usize, room: usize) -> Lines {
         let (value, limit, over) = (
             signal.shown_value(),
             signal.unit.show(signal.limit),
-            if pressure >= 1.0 { " OVER" } else { "" },
+            if pressure > 1.0 {
+                " OVER"
+            } else if pressure == 1.0 {
+                " FULL"
+            } else {
+                ""
+            },
         );
         coloured(
             format!(

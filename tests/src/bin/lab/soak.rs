@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use lab::{
     cgroup::Cgroup,
     daemon::{Daemon, Files, shedder},
@@ -32,7 +33,7 @@ pub struct Soak {
     only_faults: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 enum Fault {
     Stop,
     BadReload,
@@ -42,6 +43,7 @@ enum Fault {
     LogPipeDrains,
     StalledClients,
     Flood,
+    /// Last, so that it can be left out.
     Kill,
 }
 
@@ -157,18 +159,7 @@ impl Soak {
         };
         let (mut random, mut counts, mut footprints) =
             (fastrand::Rng::with_seed(self.seed), std::collections::BTreeMap::new(), Vec::new());
-        use Fault::*;
-        let faults = [
-            Stop,
-            BadReload,
-            Reload,
-            CgroupComesOrGoes,
-            LogPipeFills,
-            LogPipeDrains,
-            StalledClients,
-            Flood,
-            Kill,
-        ];
+        let faults = Fault::value_variants();
         let steady = endurance::under_traffic(pair, || {
             // A kill would hide a leak, so one process lives through the last three fifths.
             for fifth in 0..5 {

@@ -6,6 +6,7 @@ mod overload;
 mod packet;
 mod plot;
 mod refuse;
+mod replay;
 
 use std::{fs, path::PathBuf};
 
@@ -29,12 +30,14 @@ enum Which {
     Refuse,
     /// The daemon's own CPU and memory
     Daemon,
+    /// The speed and memory of `shedder replay`, beside tcpdump
+    Replay,
 }
 
 #[derive(clap::Args)]
 pub struct Bench {
     which: Which,
-    /// Rounds of each measurement [default: 15 for packet, 5 for refuse, else 3]
+    /// Rounds of each measurement [default: 15 for packet, 5 for refuse and replay, else 3]
     #[arg(long)]
     rounds: Option<usize>,
     /// Only the rows whose name contains this
@@ -54,6 +57,7 @@ impl Bench {
             Which::Control => control::run(rounds, &self.only),
             Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),
             Which::Daemon => daemon::run(rounds),
+            Which::Replay => replay::run(self.rounds.unwrap_or(5)),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);
         Ok(())

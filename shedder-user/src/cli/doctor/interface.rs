@@ -1,4 +1,4 @@
-//! Findings about the kernel and the interfaces.
+//! Findings about an interface.
 
 use anyhow::Result;
 use shedder_common::rules::Action;
@@ -6,8 +6,7 @@ use shedder_common::rules::Action;
 use super::{Findings, cause_and_fix};
 use crate::{
     config::Config,
-    datapath::{self, Program},
-    privileges::{self, Capability},
+    datapath,
     sockets::{ethtool::Nic, interface},
     text,
 };
@@ -44,53 +43,7 @@ const NEED_SPARE_QUEUES: [&str; 2] = ["ena", "gve"];
 /// Beyond this a frame does not fit the one page that many drivers allow XDP.
 const PAGE_MTU: u32 = 3498;
 
-pub fn kernel(findings: &mut Findings) {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let version: Vec<u32> =
-        release.split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
-    if version[..] >= [6, 1][..] {
-        findings.ok("kernel", &format!("Linux {release}"));
-    } else {
-        findings.fail("kernel", &format!("Linux {release} is too old"), "boot Linux 6.1 or later");
-    }
-
-    let missing = privileges::missing(&privileges::TO_LOAD);
-    if missing.is_empty() {
-        findings.ok("capabilities", "CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON are held");
-        match Program::load(None) {
-            Ok(_) => findings.ok("XDP program", "the kernel accepts it"),
-            Err(error) => findings.fail(
-                "XDP program",
-                &error.root_cause().to_string(),
-                "use a kernel with BPF and its JIT enabled",
-            ),
-        }
-    } else {
-        findings.fail(
-            "capabilities",
-            &format!("this process lacks {}", privileges::names(missing)),
-            "run with sudo, or grant them",
-        );
-    }
-    if !privileges::missing(&[Capability::SYS_NICE]).is_empty() {
-        findings.warn(
-            "priority",
-            "without CAP_SYS_NICE the control thread may be late on a busy host",
-            "grant it, or set LimitRTPRIO=1",
-        );
-    }
-    if datapath::is_on_bpffs("/sys/fs/bpf".as_ref()) {
-        findings.ok("bpffs", "mounted at /sys/fs/bpf, so --pin can be used");
-    } else {
-        findings.warn(
-            "bpffs",
-            "not mounted, which matters only for --pin",
-            "mount -t bpf bpf /sys/fs/bpf",
-        );
-    }
-}
-
-pub fn interface(findings: &mut Findings, name: &str, config: Option<&Config>) -> Result<()> {
+pub fn examine(findings: &mut Findings, name: &str, config: Option<&Config>) -> Result<()> {
     let present = interface::list()?;
     let Some(found) = present.iter().find(|found| found.is_named(name)) else {
         let fix =

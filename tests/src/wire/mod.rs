@@ -1,5 +1,7 @@
 //! Single connections and raw frames between test hosts.
 
+mod attached;
+
 use std::{
     io::{self, Read, Write},
     net::{IpAddr, SocketAddr, TcpStream},
@@ -9,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+pub use attached::{attached_program, open_attached_program, pinned_link_id};
 use shedder::sockets::interface;
 use shedder_common::{Tier, socket::stamp};
 use socket2::{Domain, Socket, Type};
@@ -99,18 +102,6 @@ pub fn flood(
     Ok(())
 }
 
-/// The id of the XDP program on a host's interface, if it has one.
-pub fn attached_program(host: &Host, name: &str) -> Result<Option<u32>> {
-    let found = host.enter(interface::list)?.into_iter().find(|found| found.name == name);
-    Ok(found.context("no such interface")?.xdp.map(|xdp| xdp.program))
-}
-
-pub fn open_attached_program(host: &Host, name: &str) -> Result<aya::programs::ProgramFd> {
-    let id = attached_program(host, name)?.context("no XDP program is attached")?;
-    let info = aya::programs::loaded_programs().flatten().find(|info| info.id() == id);
-    Ok(info.context("the program has gone")?.fd()?)
-}
-
 /// Keeps adding clients that send nothing, trickle a header, trickle an upload, or long-poll.
 pub fn dawdle(client: &Host, target: SocketAddr, lasting: Duration) -> Result<()> {
     const OPENINGS: [(&str, &str); 4] = [
@@ -135,15 +126,4 @@ pub fn dawdle(client: &Host, target: SocketAddr, lasting: Duration) -> Result<()
         sleep(millis(20));
     }
     Ok(())
-}
-
-/// The id of the one link that is pinned in `directory`.
-pub fn pinned_link_id(directory: &str) -> Result<u32> {
-    let mut entries = std::fs::read_dir(directory)?.flatten();
-    let pin = entries
-        .find(|entry| entry.file_name().to_string_lossy().starts_with("link-"))
-        .context("no pinned link")?;
-    Ok(aya::programs::links::FdLink::from(aya::programs::links::PinnedLink::from_pin(pin.path())?)
-        .info()?
-        .id())
 }

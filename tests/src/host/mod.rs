@@ -1,4 +1,7 @@
-//! Hosts made of network namespaces, and processes on them.
+//! Hosts made of network namespaces.
+
+mod process;
+mod side;
 
 use std::{
     ffi::OsStr,
@@ -8,20 +11,18 @@ use std::{
         fd::{AsFd, AsRawFd},
         unix::process::CommandExt,
     },
-    process::{Child, Command, ExitStatus},
+    process::Command,
     thread,
-    time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+pub use process::{Process, cpu_time, output};
 use rustix::{
     mount::{MountFlags, MountPropagationFlags, mount, mount_change},
-    process::{Pid, Signal, kill_process, set_parent_process_death_signal},
-    thread::{
-        CpuSet, LinkNameSpaceType, UnshareFlags, move_into_link_name_space, sched_getaffinity,
-        sched_setaffinity,
-    },
+    process::{Signal, set_parent_process_death_signal},
+    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space},
 };
+pub use side::Side;
 
 pub const CLIENT_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 pub const SERVER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
@@ -149,119 +150,6 @@ impl Pair {
              ip neighbour replace 2001:db8::1 lladdr 02:00:00:00:00:02 dev {UPLINK}"
         ))?;
         self.client.sysctl("ipv4/ip_local_port_range", "10000 64999")
-    }
-}
-
-/// Runs a command that must succeed, and returns its output.
-pub fn output(command: &mut Command) -> Result<String> {
-    let output =
-        command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    let [stdout, stderr] =
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    ensure!(
-        output.status.success(),
-        "{command:?} failed with {}:\n{stdout}{stderr}",
-        output.status
-    );
-    Ok(stdout)
-}
-
-/// The CPU time that a process's living threads have used.
-pub fn cpu_time(pid: u32) -> Result<Duration> {
-    let mut nanos = 0;
-    for task in fs::read_dir(format!("/proc/{pid}/task"))? {
-        let stat = fs::read_to_string(task?.path().join("schedstat"))?;
-        nanos += stat.split(' ').next().unwrap_or_default().parse::<u64>()?;
-    }
-    Ok(Duration::from_nanos(nanos))
-}
-
-/// A child that is killed when dropped.
-pub struct Process(pub Child);
-
-impl Process {
-    pub fn spawn(command: &mut Command) -> Result<Self> {
-        command
-            .spawn()
-            .map(Self)
-            .with_context(|| format!("cannot start {:?}", command.get_program()))
-    }
-
-    pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill_process(Pid::from_child(&self.0), signal)?)
-    }
-
-    pub fn stop(&mut self, signal: Signal) -> Result<ExitStatus> {
-        self.signal(signal)?;
-        Ok(self.0.wait()?)
-    }
-
-    pub fn cpu_time(&self) -> Result<Duration> {
-        cpu_time(self.0.id())
-    }
-
-    /// The value of a line in its `/proc` status.
-    pub fn status_field(&self, name: &str) -> Result<String> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
-        let value = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-        Ok(value.with_context(|| format!("no {name}"))?.trim().trim_end_matches(" kB").into())
-    }
-
-    /// The `/proc` description of each of its open descriptors.
-    pub fn descriptors(&self) -> Result<Vec<String>> {
-        let entries = fs::read_dir(format!("/proc/{}/fdinfo", self.0.id()))?.flatten();
-        Ok(entries.filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect())
-    }
-
-    /// The kernel memory of the BPF maps and programs that it holds.
-    pub fn locked_bpf_bytes(&self) -> Result<u64> {
-        let locked = |info: &String| {
-            info.lines().find_map(|line| line.strip_prefix("memlock:")?.trim().parse::<u64>().ok())
-        };
-        Ok(self.descriptors()?.iter().filter_map(locked).sum())
-    }
-
-    pub fn resident_megabytes(&self) -> Result<f64> {
-        Ok(self.status_field("VmRSS")?.parse::<f64>()? / 1024.0)
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-/// Servers get the first CPU that we may use, and clients the last.
-#[derive(Clone, Copy)]
-pub enum Side {
-    Server,
-    Client,
-}
-
-impl Side {
-    pub fn cpu(self) -> usize {
-        let allowed = sched_getaffinity(Some(rustix::process::getpid())).expect("affinity");
-        let mut cpus = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu));
-        let cpu = if matches!(self, Self::Server) { cpus.next() } else { cpus.next_back() };
-        cpu.expect("some CPU is allowed")
-    }
-
-    fn set(self) -> CpuSet {
-        let mut set = CpuSet::new();
-        set.set(self.cpu());
-        set
-    }
-
-    pub fn pin_thread(self) -> Result<()> {
-        Ok(sched_setaffinity(None, &self.set())?)
-    }
-
-    pub fn pin(self, command: &mut Command) -> &mut Command {
-        let set = self.set();
-        // SAFETY: between fork and exec this makes one system call and allocates nothing.
-        unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &set)?)) }
     }
 }
 

@@ -1,0 +1,86 @@
+//! Closing open connections.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    thread::{self, sleep},
+};
+
+use anyhow::Result;
+use lab::{
+    daemon::Daemon,
+    host::address,
+    load::{Load, Summary},
+    millis, secs,
+    server::{Server, Style},
+    wire,
+};
+use shedder_common::Tier;
+
+use crate::rig::{PORT, Rig, at, web};
+
+crate::tests![eviction_closes_p3_connections_and_no_others, eviction_honours_dry_run_and_pause];
+
+struct Hogged {
+    /// New P1 connections, from 3 s after they began.
+    newcomers: Summary,
+    /// Whether each of the open P0, P1 and exempt connections survived.
+    protected_survive: bool,
+    rig: Rig,
+}
+
+/// P3 keep-alive clients, which come back when closed, saturate a server while new P1 clients arrive.
+fn hogged(keys: &str, prepare: impl FnOnce(&Daemon) -> Result<()>, lasting: u64) -> Result<Hogged> {
+    let rig = Rig::new(&web(keys), &["--exempt", "192.0.2.4"])?;
+    let (client, is_over) = (&rig.pair.client, AtomicBool::new(false));
+    let _server = Server::start(&rig.pair.server, Style::Eager, PORT, 200.0)?;
+    let exempt = wire::connect(client, at(false, PORT), Some(address(false, 4)), Some(Tier::P3))?;
+    let mut protected = [rig.connect(Tier::P0)?, rig.connect(Tier::P1)?, exempt];
+    let hogs: Vec<_> = (0..250).map(|_| rig.connect(Tier::P3)).collect::<Result<_, _>>()?;
+    prepare(&rig.daemon)?;
+    let records = thread::scope(|scope| {
+        for first in hogs {
+            scope.spawn(|| {
+                let mut stream = Ok(first);
+                while !is_over.load(Ordering::Relaxed) {
+                    if !stream.as_mut().is_ok_and(|stream| wire::keep_alive_request(stream).is_ok())
+                    {
+                        sleep(millis(500));
+                        stream = rig.connect(Tier::P3);
+                    }
+                }
+            });
+        }
+        let records =
+            Load::new(at(false, PORT), &[(secs(lasting), [0.0, 40.0, 0.0, 0.0])]).run(client);
+        is_over.store(true, Ordering::Relaxed);
+        records
+    })?;
+    let protected_survive =
+        protected.iter_mut().all(|stream| wire::keep_alive_request(stream).is_ok());
+    Ok(Hogged { newcomers: records.by_tier(secs(3)..secs(lasting))[1], protected_survive, rig })
+}
+
+fn eviction_closes_p3_connections_and_no_others() -> Result<()> {
+    let with = hogged("evict = [\"P3\"]", |_| Ok(()), 8)?;
+    let evicted: Vec<_> =
+        with.rig.daemon.service()?.tiers.iter().map(|tier| tier.evicted).collect();
+    println!("with evict: {:?}, evicted {evicted:?}", with.newcomers);
+    assert!(with.newcomers.share() >= 0.99 && with.protected_survive, "{}", with.rig.daemon.log());
+    assert!(evicted[..3] == [0; 3] && evicted[3] > 100);
+    drop(with);
+    let without = hogged("", |_| Ok(()), 6)?;
+    println!("without: {:?}", without.newcomers);
+    assert!(without.newcomers.share() < 0.5 && without.rig.daemon.service()?.tiers[3].evicted == 0);
+    Ok(())
+}
+
+fn eviction_honours_dry_run_and_pause() -> Result<()> {
+    let dry = hogged("evict = [\"P3\"]\ndry-run = true", |_| Ok(()), 3)?.rig.daemon.service()?;
+    assert!(dry.tiers[3].evicted == 0 && dry.tiers[3].would_evict > 0, "{:?}", dry.tiers);
+    let paused = hogged("evict = [\"P3\"]", |daemon| daemon.run("pause").map(drop), 3)?
+        .rig
+        .daemon
+        .service()?;
+    assert_eq!((paused.tiers[3].evicted, paused.tiers[3].would_evict), (0, 0));
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! `shedder replay` against tshark, on public captures.
+
+use std::{collections::BTreeSet, path::Path, process::Command};
+
+use anyhow::Result;
+use lab::{
+    daemon::{Files, shedder},
+    host::output,
+};
+use serde_json::Value;
+
+use crate::rig::{captures, need};
+
+crate::tests![
+    replay_agrees_with_tshark_on_new_tcp_connections,
+    replay_refuses_only_client_initials_and_queries
+];
+
+/// The frames that `replay` drops at keep-tier 0 with these ports protected.
+fn dropped(capture: &Path, ports: &str) -> Result<BTreeSet<u64>> {
+    let files = Files::new(&format!("[[service]]\nname = \"all\"\nports = [{ports}]"))?;
+    let mut replay = Command::new(shedder());
+    replay
+        .arg("replay")
+        .arg(capture)
+        .args(["--keep-tier", "0", "--json", "--config"])
+        .arg(files.path("shedder.toml"));
+    let lines: Vec<Value> =
+        output(&mut replay)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+    assert!(!lines.is_empty(), "{}", capture.display());
+    Ok(lines
+        .iter()
+        .filter(|line| line["verdict"] == "drop")
+        .filter_map(|line| line["frame"].as_u64())
+        .collect())
+}
+
+fn matching(capture: &Path, filter: &str) -> Result<BTreeSet<u64>> {
+    let numbers = output(
+        Command::new("tshark")
+            .args(["-n", "-T", "fields", "-e", "frame.number", "-Y", filter, "-r"])
+            .arg(capture),
+    )?;
+    Ok(numbers.lines().map(str::parse).collect::<Result<_, _>>()?)
+}
+
+fn replay_agrees_with_tshark_on_new_tcp_connections() -> Result<()> {
+    need(&["tshark"])?;
+    // tshark looks inside tunnels, which shedder leaves alone.
+    let filter = "tcp.flags.syn == 1 && tcp.flags.ack == 0 && !geneve && !gre && !icmp && !icmpv6";
+    for capture in captures()? {
+        assert_eq!(
+            dropped(&capture, "\"1-65535\", 22, 179")?,
+            matching(&capture, filter)?,
+            "{}",
+            capture.display()
+        );
+    }
+    Ok(())
+}
+
+fn replay_refuses_only_client_initials_and_queries() -> Result<()> {
+    need(&["tshark"])?;
+    // The first packet in the datagram is what counts.
+    let filter = "udp.dstport == 443 && udp.payload[0] & 0x80 && !(udp.payload[0] & 0x30) && quic.version == 1 || udp.dstport == 53";
+    let mut refused = 0;
+    for capture in captures()?.iter().filter(|path| {
+        ["quic", "chromium", "dns"].iter().any(|word| path.to_string_lossy().contains(word))
+    }) {
+        let frames = dropped(capture, "\"443/quic\", \"53/udp\"")?;
+        assert_eq!(frames, matching(capture, filter)?, "{}", capture.display());
+        refused += frames.len();
+    }
+    assert!(refused > 0, "the captures have no QUIC or DNS");
+    Ok(())
+}
