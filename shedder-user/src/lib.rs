@@ -1,8 +1,7 @@
 //! The daemon and command line of shedder. Applications that want to read or set a tier need only
 //! the `shedder-common` crate; this library exists for the binary, the tests and the benchmarks.
 //!
-//! Imports run one way: `cli → daemon → adapters → control → config`. The adapters are `datapath`,
-//! `signals`, `ctl` and `metrics`.
+//! Imports run one way, in the order that `tests/layers.rs` lists.
 
 pub mod capture;
 pub mod cli;
