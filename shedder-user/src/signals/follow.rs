@@ -18,6 +18,9 @@ const MAX_FOLLOWED: usize = 48;
 /// A new connection is given up on at this age, or at the next if nothing is waiting on it.
 const MAX_AGE: Duration = Duration::from_secs(30);
 const SETTLED_AGE: Duration = Duration::from_millis(500);
+/// While no long-lived connection has asked anything for the first, they are polled at the second.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+const IDLE_POLL: Duration = Duration::from_millis(100);
 /// How many connections that moved on decide where the front of the line is.
 const PASSERS: usize = 5;
 
@@ -56,6 +59,7 @@ struct Followed {
     weight: f64,
     born: Duration,
     polled_at: Duration,
+    due_at: Duration,
     stage: Stage,
     /// Since when it has been the server's turn.
     since: Duration,
@@ -63,14 +67,14 @@ struct Followed {
 }
 
 impl Followed {
-    /// Older connections are polled less often: their wait is known well enough.
-    fn is_due(&self, now: Duration) -> bool {
-        let backoff = if self.stage == Stage::Served {
-            Duration::ZERO
-        } else {
-            self.polled_at.saturating_sub(self.born) / 16
-        };
-        now >= self.polled_at + backoff
+    fn new(
+        id: SocketId,
+        weight: f64,
+        born: Duration,
+        stage: Stage,
+        conversation: Conversation,
+    ) -> Self {
+        Self { id, weight, born, polled_at: born, due_at: born, stage, since: born, conversation }
     }
 }
 
@@ -94,14 +98,8 @@ impl Follower {
     /// Follows connections, each with when it arrived, that together stand for `arrivals`.
     pub fn follow_new(&mut self, sampled: &[(SocketId, Duration)], arrivals: f64) {
         let weight = arrivals / sampled.len() as f64;
-        self.new.extend(sampled.iter().map(|&(id, born)| Followed {
-            id,
-            weight,
-            born,
-            polled_at: born,
-            stage: Stage::Unaccepted,
-            since: born,
-            conversation: Conversation::from_the_start(),
+        self.new.extend(sampled.iter().map(|&(id, born)| {
+            Followed::new(id, weight, born, Stage::Unaccepted, Conversation::from_the_start())
         }));
         while self.new.len() > MAX_FOLLOWED {
             // Merging the lightest neighbours keeps the sample even over the length of the line.
@@ -123,29 +121,26 @@ impl Follower {
             let known = self.open.iter().find(|open| open.id == *id);
             let conversation = known.map_or_else(Conversation::default, |known| known.conversation);
             let weight = total as f64 / sample.len() as f64;
-            Followed {
-                id: *id,
-                weight,
-                born: now,
-                polled_at: now,
-                stage: Stage::Served,
-                since: now,
-                conversation,
-            }
+            Followed::new(*id, weight, now, Stage::Served, conversation)
         };
         self.open = sample.iter().filter(|_| self.times_requests).map(follow).collect();
     }
 
     /// The connections to look up now, for [`Self::update`].
     pub fn due(&self, now: Duration) -> Vec<SocketId> {
-        self.new.iter().chain(&self.open).filter(|one| one.is_due(now)).map(|one| one.id).collect()
+        self.new
+            .iter()
+            .chain(&self.open)
+            .filter(|one| one.due_at <= now)
+            .map(|one| one.id)
+            .collect()
     }
 
     pub fn update(&mut self, now: Duration, sockets: &[Option<Socket>]) {
         let mut sockets = sockets.iter();
         for (list, is_new) in [(&mut self.new, true), (&mut self.open, false)] {
             list.retain_mut(|one| {
-                if !one.is_due(now) {
+                if one.due_at > now {
                     return true;
                 }
                 let socket = sockets.next().copied().flatten();
@@ -177,11 +172,17 @@ impl Follower {
                 }
                 one.stage = if one.stage == Stage::Served { one.stage } else { stage };
                 let age = now.saturating_sub(one.born);
+                // Older connections are polled less often: their wait is known well enough.
+                one.due_at = if one.stage == Stage::Served { now } else { now + age / 16 };
                 let may_ask_again = age < SETTLED_AGE || one.conversation.asked_at.is_some();
                 let is_of_interest =
                     one.stage != Stage::Served || self.times_requests && may_ask_again;
                 live.is_some() && (!is_new || age < MAX_AGE && is_of_interest)
             });
+        }
+        if self.open.iter().all(|one| one.polled_at == now && one.conversation.is_idle(IDLE_AFTER))
+        {
+            self.open.iter_mut().for_each(|one| one.due_at = now + IDLE_POLL);
         }
     }
 

@@ -22,6 +22,11 @@ impl Conversation {
         Self { last: Some(TcpInfo::default()), asked_at: None }
     }
 
+    /// Whether, at the last poll, no request was waiting and none had come for `span`.
+    pub fn is_idle(&self, span: Duration) -> bool {
+        self.asked_at.is_none() && self.last.is_some_and(|last| last.since_data_received >= span)
+    }
+
     /// Takes in a poll. Returns the latency of what was answered since `polled_at`, and how many
     /// requests that was.
     pub fn observe(

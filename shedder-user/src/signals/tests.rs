@@ -147,6 +147,11 @@ fn the_root_cgroup_and_no_quota_read_the_cpus() {
     }
 }
 
+fn accepted(id: SocketId, queued: u32, info: TcpInfo) -> Option<Socket> {
+    let (state, info) = (State::Established, Some(info));
+    Some(Socket { id, tcp: true, state, queued, room: 0, inode: 1, cgroup: None, info })
+}
+
 /// Follows a connection every 10 ms for two seconds; `state` gives each one's bytes unread and sent by age.
 fn follow(state: impl Fn(u16, Duration) -> (u32, u64)) -> (Follower, Duration) {
     let (mut follower, born) =
@@ -167,16 +172,7 @@ fn follow(state: impl Fn(u16, Duration) -> (u32, u64)) -> (Follower, Duration) {
                 bytes_sent,
                 ..TcpInfo::default()
             };
-            Some(Socket {
-                id: *id,
-                tcp: true,
-                state: State::Established,
-                queued,
-                room: 0,
-                inode: 1,
-                cgroup: None,
-                info: Some(info),
-            })
+            accepted(*id, queued, info)
         };
         let due = follower.due(now);
         assert!(due.len() <= 48);
@@ -202,4 +198,26 @@ fn requests_that_others_overtake_are_not_in_line() {
         let (follower, now) = follow(|port, _| if port % 3 == 0 { held } else { (0, 1) });
         assert!(follower.waiting(now, stage).1 <= Duration::from_millis(50));
     }
+}
+
+#[test]
+fn idle_connections_are_polled_less_and_a_request_on_one_is_still_timed_from_its_arrival() {
+    let (mut follower, local) = (Follower::default(), "[::1]:1".parse().unwrap());
+    let (start, asked_at) = (Duration::from_secs(10), Duration::from_millis(11_010));
+    follower.time_requests(true);
+    follower.follow_open(start, &[SocketId::of_packets(local, local, 0)], 1);
+    let mut polls = [0, 0];
+    for now in (0..=100).map(|tick| start + Duration::from_millis(20) * tick) {
+        let has_asked = now >= asked_at;
+        let info = TcpInfo {
+            since_data_received: if has_asked { now - asked_at } else { now },
+            data_segments_in: has_asked.into(),
+            ..TcpInfo::default()
+        };
+        let due: Vec<_> = follower.due(now).into_iter().map(|id| accepted(id, 0, info)).collect();
+        polls[usize::from(has_asked)] += due.len();
+        follower.update(now, &due);
+    }
+    assert_eq!(polls, [11, 46]);
+    assert_eq!(follower.latency(Duration::from_secs(12), 99.0), (Duration::from_millis(990), 1.0));
 }
