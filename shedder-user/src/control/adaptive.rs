@@ -13,7 +13,7 @@ use crate::config::{Combine, Rate, Service, Signal, SignalKind};
 /// How much longer than usual requests wait, in seconds, before an exhausted resource is overload.
 const RESOURCE_WAIT: f64 = 0.1;
 /// Tokens that a tier may take beyond the next lower one: enough for its chance bursts.
-const TIER_LEAD: f64 = 8.0;
+const TIER_LEAD: f64 = 12.0;
 /// Below this many connections a second, only P0 is admitted.
 const LEAST_RATE: f64 = 1.0;
 /// How long `shedding` stays on after a refusal.
