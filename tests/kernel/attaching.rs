@@ -182,7 +182,10 @@ fn virtio() -> Result<()> {
         &with_interfaces("\"eth0\""),
         &["--mode", "native", "--action", "reset"],
     )?;
-    wait_until("the link is up", secs(20), || Ok(tiers_connecting(&client, at(false, PORT)) == 4))?;
+    wait_until("the link is up", secs(20), || {
+        Ok(wire::connect(&client, at(false, PORT), None, None).is_ok())
+    })?;
+    assert_eq!(tiers_connecting(&client, at(false, PORT)), 4);
     daemon.keep(Tier::P1)?;
     assert_eq!(tiers_connecting(&client, at(false, PORT)), 2);
     let refused = wire::connect(&client, at(false, PORT), None, Some(Tier::P3))

@@ -108,7 +108,7 @@ fn a_stopped_or_killed_daemon_admits_everything_within_the_lease() -> Result<()>
         assert_eq!(rig.tiers_connecting(), 4, "after {signal:?}");
         if signal == Signal::STOP {
             rig.daemon.process.signal(Signal::CONT)?;
-            wait_until("it sheds again", secs(5), || Ok(rig.tiers_connecting() == 1))?;
+            wait_until("it sheds again", secs(5), || Ok(rig.connect(Tier::P1).is_err()))?;
         }
     }
     assert_has(

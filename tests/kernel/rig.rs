@@ -105,7 +105,8 @@ pub fn together<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) ->
     })
 }
 
-/// How many tiers, from P0 down, can connect from `client`. Panics if any does out of turn.
+/// How many tiers, from P0 down, can connect from `client`. Panics if any does out of turn,
+/// so it is not for polling while the keep-tier changes.
 pub fn tiers_connecting(client: &Host, target: SocketAddr) -> usize {
     let connected =
         together(&Tier::ALL, |tier| wire::connect(client, target, None, Some(*tier)).is_ok());
