@@ -26,16 +26,24 @@ fn variable(name: &str) -> Result<String, String> {
     env::var(name).map_err(|error| format!("{name}: {error}"))
 }
 
-fn build() -> Result<(), String> {
-    let rustc = variable("RUSTC")?;
-    if !bpf_toolchain::rust_src(&rustc).exists() {
-        let fix = bpf_toolchain::INSTALL_RUST_SRC.join(" ");
-        return Err(format!("the BPF program needs rust-src; install it with: rustup {fix}"));
+/// Names every missing tool at once, since each attempt first compiles the dependencies.
+fn check_tools(rustc: &str) -> Result<(), String> {
+    let mut missing = Vec::new();
+    if !bpf_toolchain::rust_src(rustc).exists() {
+        missing.push(("rust-src", format!("rustup {}", bpf_toolchain::INSTALL_RUST_SRC.join(" "))));
     }
     if !bpf_toolchain::has_linker() {
-        let fix = bpf_toolchain::INSTALL_LINKER.join(" ");
-        return Err(format!("the BPF program needs bpf-linker; install it with: cargo {fix}"));
+        missing.push(("bpf-linker", format!("cargo {}", bpf_toolchain::INSTALL_LINKER.join(" "))));
     }
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let (tools, fixes): (Vec<_>, Vec<_>) = missing.into_iter().unzip();
+    Err(format!("the BPF program needs {}; run: {}", tools.join(" and "), fixes.join(" && ")))
+}
+
+fn build() -> Result<(), String> {
+    check_tools(&variable("RUSTC")?)?;
     let out = PathBuf::from(variable("OUT_DIR")?);
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. One directory serves every profile and clippy.
     let target_dir = out.ancestors().nth(4).unwrap_or(&out).join("bpf-objects");
