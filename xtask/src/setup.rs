@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{
     bpf_toolchain::{INSTALL_LINKER, INSTALL_RUST_SRC, has_linker, rust_src},
-    shell::{as_root, cargo, output, run, which},
+    shell::{as_root, as_root_with, cargo, output, run, which},
 };
 
 /// A program, and the Debian package that has it.
@@ -81,7 +81,7 @@ pub fn tools(tools: &[Tool]) -> Result<()> {
     ensure!(which("apt-get").is_some(), "install your distribution's packages for: {names}");
     eprintln!("xtask: installing {names}");
     run(as_root("apt-get")?.args(["update", "-qq"]))?;
-    run(as_root("DEBIAN_FRONTEND=noninteractive")?
-        .args(["apt-get", "install", "-qq", "--yes", "--no-install-recommends"])
+    run(as_root_with(&["DEBIAN_FRONTEND=noninteractive"], "apt-get")?
+        .args(["install", "-qq", "--yes", "--no-install-recommends", "-oDpkg::Use-Pty=0"])
         .args(missing))
 }

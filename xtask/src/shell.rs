@@ -61,6 +61,11 @@ pub fn which(program: &str) -> Option<PathBuf> {
 
 /// A command that runs as root, through sudo unless we are root already.
 pub fn as_root(program: impl AsRef<OsStr>) -> Result<Command> {
+    as_root_with(&[], program)
+}
+
+/// Likewise, with `NAME=VALUE` settings, which sudo would strip from the environment.
+pub fn as_root_with(settings: &[&str], program: impl AsRef<OsStr>) -> Result<Command> {
     let mut command = if rustix::process::geteuid().is_root() {
         Command::new("env")
     } else {
@@ -75,7 +80,8 @@ pub fn as_root(program: impl AsRef<OsStr>) -> Result<Command> {
         |name: &String| name.starts_with("SHEDDER_") || ["CI", "RUST_LOG"].contains(&name.as_str());
     let variables =
         env::vars().filter(|(name, _)| is_passed_on(name)).chain([("PATH".into(), search_path())]);
-    command.args(variables.map(|(name, value)| format!("{name}={value}"))).arg(program);
+    command.args(variables.map(|(name, value)| format!("{name}={value}")));
+    command.args(settings).arg(program);
     Ok(command)
 }
 
