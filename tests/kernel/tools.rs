@@ -110,6 +110,8 @@ fn top_fits_resizes_and_outlives_the_daemon() -> Result<()> {
         "P3",
         "q quit",
     ])?;
+    // Nothing listens on port 81, and the advice about that is longer than two lines.
+    terminal.wait_for(&["nothing", "CAP_SYS_ADMIN"])?;
     rig.daemon.keep(Tier::P1)?;
     wire::flood(&rig.pair.client, PORT, Tier::P3, 500.0, secs(1))?;
     terminal.wait_for(&["web: shedding, keep-tier 1", "█", "keep-tier 1: override"])?;

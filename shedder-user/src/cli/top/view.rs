@@ -47,20 +47,12 @@ pub fn screen(history: &History, selected: usize, width: usize, height: usize) -
         lines.extend(signals(service, width, room));
         lines.extend(tiers(service, history.rates.get(&service.name).into_iter().flatten(), width));
         lines.push(Line::default());
-        let warnings = status
-            .warnings
-            .iter()
-            .take(2)
-            .map(|warning| Line::from(format!("! {}", printable(warning))).yellow());
+        let room = height.saturating_sub(lines.len() + 1 + service.decisions.len().min(1));
+        lines.extend(warnings(&status.warnings, width, room));
         let time_of_day = |at: &str| at.get(11..19).unwrap_or_default().to_owned();
+        let decisions = service.decisions.iter().rev();
         lines.extend(
-            warnings.chain(
-                service
-                    .decisions
-                    .iter()
-                    .rev()
-                    .map(|event| format!("{} {}", time_of_day(&event.at), event.message).into()),
-            ),
+            decisions.map(|event| format!("{} {}", time_of_day(&event.at), event.message).into()),
         );
     }
     lines.resize(height.saturating_sub(1), Line::default());
@@ -77,6 +69,20 @@ pub fn screen(history: &History, selected: usize, width: usize, height: usize) -
 
 fn coloured(text: String, is_alarming: bool) -> Line<'static> {
     if is_alarming { Line::from(text).red() } else { Line::from(text) }
+}
+
+/// Wrapped, because the fix comes at the end of each.
+fn warnings(warnings: &[String], width: usize, room: usize) -> Lines {
+    let layout = textwrap::Options::new(width).initial_indent("! ").subsequent_indent("  ");
+    let mut lines = Vec::new();
+    for warning in warnings {
+        lines.extend(textwrap::wrap(&printable(warning), &layout).into_iter().map(String::from));
+    }
+    if lines.len() > room {
+        lines.truncate(room.saturating_sub(1));
+        lines.push("! `shedder status` has more warnings than fit here".into());
+    }
+    lines.into_iter().map(|line| Line::from(line).yellow()).collect()
 }
 
 fn signals(service: &ServiceStatus, width: usize, room: usize) -> Lines {
