@@ -170,7 +170,7 @@ impl Ticker {
                     humantime::format_duration(lasting)
                 )
             }
-            None => format!("no override for {whose}"),
+            None => format!("cleared for {whose}"),
         };
         if self.pause.is_some() {
             done += "; the daemon is paused, and admits everything until `shedder resume`";
