@@ -30,7 +30,10 @@ fn variable(name: &str) -> Result<String, String> {
 fn check_tools(rustc: &str) -> Result<(), String> {
     let mut missing = Vec::new();
     if !bpf_toolchain::rust_src(rustc).exists() {
-        missing.push(("rust-src", format!("rustup {}", bpf_toolchain::INSTALL_RUST_SRC.join(" "))));
+        // Under `cargo +VERSION`, the toolchain in use is not the one that rustup would add it to.
+        let toolchain = env::var("RUSTUP_TOOLCHAIN").map(|name| format!(" --toolchain {name}"));
+        let fix = bpf_toolchain::INSTALL_RUST_SRC.join(" ") + &toolchain.unwrap_or_default();
+        missing.push(("rust-src", format!("rustup {fix}")));
     }
     if !bpf_toolchain::has_linker() {
         missing.push(("bpf-linker", format!("cargo {}", bpf_toolchain::INSTALL_LINKER.join(" "))));
@@ -43,7 +46,10 @@ fn check_tools(rustc: &str) -> Result<(), String> {
 }
 
 fn build() -> Result<(), String> {
-    check_tools(&variable("RUSTC")?)?;
+    let rustc = variable("RUSTC")?;
+    check_tools(&rustc)?;
+    let version = Command::new(rustc).arg("-V").output().map_err(|error| error.to_string())?;
+    println!("cargo::rustc-env=SHEDDER_RUSTC={}", String::from_utf8_lossy(&version.stdout).trim());
     let out = PathBuf::from(variable("OUT_DIR")?);
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. One directory serves every profile and clippy.
     let target_dir = out.ancestors().nth(4).unwrap_or(&out).join("bpf-objects");

@@ -82,12 +82,12 @@ impl Program {
         for (name, path) in pins.into_iter().flat_map(Pins::reusable_maps) {
             loader.map_pin_path(name, path);
         }
-        let mut ebpf = loader.load(ADMISSION).context(TOO_OLD)?;
+        let mut ebpf = loader.load(ADMISSION).context(REFUSED)?;
         drop(loader);
         for name in [PROGRAM, CLOCK_PROGRAM] {
             let program: &mut Xdp =
                 ebpf.program_mut(name).context("no program in the BPF object")?.try_into()?;
-            program.load().context(TOO_OLD)?;
+            program.load().context(REFUSED)?;
         }
 
         let mut secret = [0; size_of::<Keys>()];
@@ -155,5 +155,12 @@ impl AsFd for Program {
     }
 }
 
-const TOO_OLD: &str =
-    "the kernel refused the XDP program; shedder needs Linux 6.1 or later with BPF enabled";
+/// A newer compiler can emit code that an older kernel's verifier refuses.
+const REFUSED: &str = concat!(
+    "the kernel refused the XDP program; shedder needs Linux 6.1 or later with BPF enabled, ",
+    "and to be built with Rust ",
+    env!("CARGO_PKG_RUST_VERSION"),
+    " (this was built with ",
+    env!("SHEDDER_RUSTC"),
+    ")"
+);
