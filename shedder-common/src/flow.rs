@@ -6,9 +6,14 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     Tier,
-    maps::{FLOW_SLOTS, Nanos, OPEN_SLOTS, Word},
     packet::Tuple,
+    word::{Nanos, Word},
 };
+
+/// Slots that remember recent verdicts, to recognise retransmissions.
+pub const FLOW_SLOTS: usize = 1 << 19;
+/// Slots that remember the tier of admitted connections, for eviction.
+pub const OPEN_SLOTS: usize = 1 << 18;
 
 /// What two IPv4 addresses have above their last 32 bits, side by side.
 const MAPPED_PAIR: u64 = 0xffff_0000_ffff;
@@ -182,5 +187,71 @@ impl<'m> Flow<'m> {
     fn write(&self, now: Nanos, tier: Tier, state: u64) {
         let fingerprint = self.hash.0 << Self::FINGERPRINT_SHIFT;
         self.slot.set(fingerprint | Stamp::at(now).bits() << 4 | state << 2 | tier as u64);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::SocketAddr;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::seeded;
+
+    const SECOND: Nanos = 1_000_000_000;
+
+    fn any_tier() -> impl Strategy<Value = Tier> {
+        any::<u64>().prop_map(Tier::from_bits)
+    }
+
+    #[test]
+    fn a_refusal_does_not_push_out_a_handshake() {
+        let slot = Word::default();
+        let (admitted, refused) = (Flow::new(&slot, FlowHash(1)), Flow::new(&slot, FlowHash(2)));
+        admitted.remember_admitted(0, Tier::P1, false);
+        refused.remember_refused(3 * SECOND, Tier::P3);
+        assert_eq!(admitted.recall(3 * SECOND), Seen::Admitted { tier: Tier::P1, as_retry: false });
+        refused.remember_refused(5 * SECOND, Tier::P3);
+        assert_eq!(admitted.recall(5 * SECOND), Seen::Never);
+        assert_eq!(refused.recall(5 * SECOND), Seen::Refused { tier: Tier::P3, just_now: true });
+    }
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn a_verdict_is_recalled_until_it_lapses(
+            hash: u64, now in 0..u64::MAX / 2, tier in any_tier(), as_retry: bool,
+        ) {
+            let slot = Word::default();
+            let flow = Flow::new(&slot, FlowHash(hash));
+            prop_assert_eq!(flow.recall(now), Seen::Never);
+            flow.remember_refused(now, tier);
+            prop_assert_eq!(flow.recall(now + 69 * SECOND), Seen::Refused { tier, just_now: false });
+            prop_assert_eq!(flow.recall(now + 71 * SECOND), Seen::Never);
+            flow.remember_admitted(now, tier, as_retry);
+            prop_assert_eq!(flow.recall(now + 29 * SECOND), Seen::Admitted { tier, as_retry });
+            prop_assert_eq!(flow.recall(now + 31 * SECOND), Seen::Never);
+        }
+
+        #[test]
+        fn connections_that_differ_in_anything_are_told_apart(
+            secret: [u8; size_of::<Keys>()], client: SocketAddr, server: SocketAddr, isn: u32,
+        ) {
+            let (keys, slot) = (Keys::from_random(secret), Word::default());
+            let flow = |from, to, isn| Flow::new(&slot, keys.hash(&Tuple::new(from, to), isn));
+            flow(client, server, isn).remember_admitted(0, Tier::P0, false);
+            let next_port = |of: SocketAddr| SocketAddr::new(of.ip(), of.port() ^ 1);
+            prop_assert_ne!(flow(client, server, isn).recall(0), Seen::Never);
+            for other in [
+                flow(client, server, isn ^ 1),
+                flow(next_port(client), server, isn),
+                flow(client, next_port(server), isn),
+                flow(server, client, isn),
+            ] {
+                prop_assert_eq!(other.recall(0), Seen::Never);
+            }
+        }
     }
 }

@@ -4,7 +4,8 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     Tier,
-    maps::{Nanos, Word},
+    bucket::spend,
+    word::{Nanos, Word},
 };
 
 /// How long a gate holds after the daemon last wrote it.
@@ -83,26 +84,12 @@ impl Gate {
     }
 }
 
-/// Takes `cost` from a bucket unless its debt exceeds `allowance`. A refusal only reads.
-#[inline(always)]
-pub fn take(bucket: &Word, now: u64, cost: u64, allowance: u64) -> bool {
-    let debt = bucket.get().saturating_sub(now);
-    if debt > allowance {
-        return false;
-    }
-    spend(bucket, now, debt, cost);
-    true
-}
-
-#[inline(always)]
-fn spend(bucket: &Word, now: u64, debt: u64, cost: u64) {
-    // CPUs that find the bucket full together may pay once between them, which errs towards admitting.
-    if debt == 0 { bucket.set(now + cost) } else { bucket.add(cost) }
-}
-
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::seeded;
 
     const START: Nanos = 1_000 * LEASE;
 
@@ -122,5 +109,35 @@ mod tests {
         assert!((0..100).all(|_| gate.admits(&bucket, START, Tier::P0, false)));
         assert!(!gate.admits(&bucket, START + 4999, Tier::P1, false));
         assert!(gate.admits(&bucket, START + 5000, Tier::P1, false));
+    }
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn no_tier_is_refused_where_a_lower_one_would_get_in(
+            mut allowance_ns: [u16; 5], cost in 1..5000_u32, debt in 0..200_000_u64, keep: u64,
+        ) {
+            allowance_ns.sort_by(|left, right| right.cmp(left));
+            let allowance_ns = allowance_ns.map(u32::from);
+            let meter = Meter { cost_ns: [cost; 4], allowance_ns, max_debt_ns: 70_000 };
+            let gate = Gate::leased(START, Tier::from_bits(keep), meter);
+            let admitted = Tier::ALL.map(|tier| {
+                let bucket = Word::default();
+                bucket.set(START + debt);
+                gate.admits(&bucket, START, tier, false)
+            });
+            prop_assert!(admitted[0] && admitted.is_sorted_by(|higher, lower| higher >= lower));
+        }
+
+        #[test]
+        fn a_flood_gets_the_metered_rate(cost in 1000..50_000_u32, allowance in 1000..100_000_u32) {
+            let meter =
+                Meter { cost_ns: [cost; 4], allowance_ns: [allowance; 5], max_debt_ns: 200_000 };
+            let (gate, bucket) = (Gate::leased(START, Tier::P3, meter), Word::default());
+            let admits = |step: &u64| gate.admits(&bucket, START + step * 500, Tier::P2, false);
+            let spent = (0..=2000).filter(admits).count() as u32 * cost;
+            prop_assert!((1_000_000..=1_000_000 + allowance + cost).contains(&spent), "{spent}");
+        }
     }
 }

@@ -10,6 +10,7 @@
 #![cfg_attr(not(feature = "std"), no_std)]
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 
+pub mod bucket;
 pub mod classify;
 pub mod counters;
 pub mod flow;
@@ -26,6 +27,7 @@ pub mod socket;
 mod tier;
 pub mod verdict;
 pub mod watch;
+mod word;
 
 pub use tier::{Dscp, ParseTierError, Tier};
 
@@ -49,4 +51,11 @@ pub fn opaque(value: usize) -> usize {
         core::arch::asm!("{0} = {0}", inout(reg) value, options(pure, nomem, nostack));
     }
     value
+}
+
+/// Property tests that try the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

@@ -1,7 +1,5 @@
 //! The state that the verdict reads and writes, wherever it is kept.
 
-use core::cell::UnsafeCell;
-
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
@@ -11,52 +9,16 @@ use crate::{
     packet::Tuple,
     rules::{GroupId, Rules, ServiceId},
 };
+pub use crate::{
+    flow::{FLOW_SLOTS, OPEN_SLOTS},
+    quota::GroupShared,
+    word::{Nanos, Word},
+};
 
-/// Slots that remember recent verdicts, to recognise retransmissions.
-pub const FLOW_SLOTS: usize = 1 << 19;
 /// Slots for handshakes whose completion is awaited. Small enough to stay in cache.
 pub const WATCH_SLOTS: usize = 1 << 14;
 /// Slots for 503 exchanges under way.
 pub const EXCHANGE_SLOTS: usize = 1 << 17;
-/// Slots that remember the tier of admitted connections, for eviction.
-pub const OPEN_SLOTS: usize = 1 << 18;
-
-/// Nanoseconds.
-pub type Nanos = u64;
-
-/// A word that other CPUs may change at any time. Natively it is used from one thread.
-#[derive(Debug, Default)]
-#[repr(transparent)]
-pub struct Word(UnsafeCell<u64>);
-
-// SAFETY: the only field is a `u64`, for which zero is valid.
-unsafe impl Zeroable for Word {}
-
-impl Word {
-    #[inline(always)]
-    pub fn get(&self) -> u64 {
-        // SAFETY: the cell is aligned and no reference into it exists; BPF loads a word whole.
-        unsafe { self.0.get().read_volatile() }
-    }
-
-    #[inline(always)]
-    pub fn set(&self, value: u64) {
-        // SAFETY: as in `get`.
-        unsafe { self.0.get().write_volatile(value) }
-    }
-
-    /// Adds without losing what other CPUs add at the same time.
-    #[inline(always)]
-    pub fn add(&self, amount: u64) {
-        #[cfg(target_arch = "bpf")]
-        // SAFETY: the cell is an aligned word of map memory, which an atomic add requires.
-        unsafe {
-            core::arch::asm!("lock *(u64 *)({} + 0) += {}", in(reg) self.0.get(), in(reg) amount);
-        }
-        #[cfg(not(target_arch = "bpf"))]
-        self.set(self.get().wrapping_add(amount));
-    }
-}
 
 /// What a packet is checked against before the rules are needed.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -92,14 +54,13 @@ pub struct Shared {
     padding: [u64; 4],
 }
 
-/// A quota group's words that all CPUs share, padded to a cache line.
+/// The words that all services share.
 #[derive(Debug, Default, Zeroable)]
 #[repr(C)]
-pub struct GroupShared {
-    pub spent: [Word; 4],
-    /// The clock that shares are measured on.
-    pub connections: Word,
-    padding: [u64; 3],
+pub struct AllServices {
+    /// The end of the queue in which services wait to give a sample, for each kind.
+    pub handshake_samples: Word,
+    pub refusal_samples: Word,
 }
 
 /// A connection reported to the daemon.
@@ -126,6 +87,7 @@ pub trait Maps {
     /// This CPU's copy of what the daemon last decided.
     fn gate(&self, service: ServiceId) -> Option<&Gate>;
     fn shared(&self, service: ServiceId) -> Option<&Shared>;
+    fn all_services(&self) -> &AllServices;
     fn group_shared(&self, group: GroupId) -> Option<&GroupShared>;
     fn flow(&self, slot: u32) -> Option<&Word>;
     fn watch(&self, slot: u32) -> Option<&Word>;
@@ -137,14 +99,4 @@ pub trait Maps {
     fn report(&self, sample: Sample);
     /// Whether the host has a live TCP socket for packets with this tuple.
     fn has_connection(&self, tuple: &Tuple, v6: bool) -> bool;
-}
-
-/// Whether a sample is due on `next`, which is then put off by `gap`.
-#[inline(always)]
-pub fn sample_is_due(next: &Word, now: Nanos, gap: Nanos) -> bool {
-    let due = now >= next.get();
-    if due {
-        next.set(now + gap);
-    }
-    due
 }

@@ -3,8 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    Tier, gate,
-    maps::{GroupShared, Nanos},
+    Tier, bucket,
+    word::{Nanos, Word},
 };
 
 /// How far one connection moves the clock that shares are measured on.
@@ -43,9 +43,35 @@ impl Quota {
     }
 }
 
+/// A quota group's words that all CPUs share, padded to a cache line.
+#[derive(Debug, Default, Zeroable)]
+#[repr(C)]
+pub struct GroupShared {
+    spent: [Word; 4],
+    /// The clock that shares are measured on.
+    connections: Word,
+    /// The [`fingerprint`] of the quotas that `spent` was run up under.
+    terms: Word,
+    padding: [u64; 2],
+}
+
+#[inline(always)]
+fn fingerprint(quotas: &[Quota; 4]) -> u64 {
+    let mix = |sum: u64, quota: &Quota| {
+        (sum.rotate_left(21) ^ quota.cost << 2 ^ quota.kind).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    };
+    quotas.iter().fold(0, mix)
+}
+
 /// The highest tier from `claimed` down in which the group has room, at worst P3.
 #[inline(always)]
 pub fn charge(quotas: &[Quota; 4], state: &GroupShared, now: Nanos, claimed: Tier) -> Tier {
+    let terms = fingerprint(quotas);
+    if state.terms.get() != terms {
+        // What was spent under other limits, perhaps on the other clock, means nothing under these.
+        state.terms.set(terms);
+        state.spent.iter().for_each(|spent| spent.set(0));
+    }
     if quotas.iter().any(|quota| quota.kind == Quota::SHARE) {
         state.connections.add(CONNECTION);
     }
@@ -57,7 +83,7 @@ pub fn charge(quotas: &[Quota; 4], state: &GroupShared, now: Nanos, claimed: Tie
             Quota::SHARE => state.connections.get(),
             _ => return true,
         };
-        gate::take(&state.spent[tier.index()], clock, quota.cost, quota.allowance)
+        bucket::take(&state.spent[tier.index()], clock, quota.cost, quota.allowance)
     };
     for tier in [Tier::P0, Tier::P1, Tier::P2] {
         if tier >= claimed && has_room(tier) {
@@ -65,4 +91,85 @@ pub fn charge(quotas: &[Quota; 4], state: &GroupShared, now: Nanos, claimed: Tie
         }
     }
     Tier::P3
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::seeded;
+
+    const SECOND: Nanos = 1_000_000_000;
+    const START: Nanos = 1_000_000 * SECOND;
+
+    /// The tiers of `count` connections that claim P0, `gap` apart, under a quota on P0.
+    fn offer(quota: Quota, state: &GroupShared, from: Nanos, gap: Nanos, count: u64) -> Vec<Tier> {
+        let quotas = [quota, Quota::default(), Quota::default(), Quota::default()];
+        (0..count).map(|index| charge(&quotas, state, from + index * gap, Tier::P0)).collect()
+    }
+
+    fn kept(tiers: &[Tier]) -> usize {
+        tiers.iter().filter(|tier| **tier == Tier::P0).count()
+    }
+
+    fn any_quota() -> impl Strategy<Value = Quota> {
+        prop_oneof![
+            (-4.0..5.0_f64).prop_map(|power| Quota::rate(10_f64.powf(power))),
+            (0.01..=1.0).prop_map(Quota::share),
+        ]
+    }
+
+    #[test]
+    fn the_excess_falls_to_the_next_tier_with_room() {
+        let quotas = [Quota::rate(1.0), Quota::rate(0.0), Quota::rate(1.0), Quota::default()];
+        let state = GroupShared::default();
+        let tiers = [(); 7].map(|()| charge(&quotas, &state, START, Tier::P0).index());
+        assert_eq!(tiers, [0, 0, 0, 2, 2, 2, 3]);
+    }
+
+    #[test]
+    fn a_raised_quota_applies_at_once() {
+        let changes = [(5.0, Quota::share(1.0)), (1.0 / 3600.0, Quota::rate(1000.0))];
+        for (old_rate, new) in changes {
+            let state = GroupShared::default();
+            assert_eq!(kept(&offer(Quota::rate(old_rate), &state, START, 0, 100)), 3);
+            assert_eq!(kept(&offer(new, &state, START, 0, 100)), 100);
+        }
+    }
+
+    #[test]
+    fn a_late_write_under_the_old_quota_costs_one_connection() {
+        let state = GroupShared::default();
+        offer(Quota::share(1.0), &state, START, 0, 1);
+        state.spent[0].set(START + SECOND);
+        assert_eq!(kept(&offer(Quota::share(1.0), &state, START, 0, 100)), 99);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(256))]
+
+        #[test]
+        fn a_new_quota_acts_as_if_there_had_been_no_other(
+            old in any_quota(), new in any_quota(), gap in 0..SECOND / 100,
+        ) {
+            prop_assume!(old != new);
+            let (used, fresh) = (GroupShared::default(), GroupShared::default());
+            offer(old, &used, START - 200 * gap, gap, 200);
+            prop_assert_eq!(offer(new, &used, START, gap, 200), offer(new, &fresh, START, gap, 200));
+        }
+
+        #[test]
+        fn a_share_keeps_its_fraction(fraction in 0.01..=1.0_f64) {
+            let kept = kept(&offer(Quota::share(fraction), &GroupShared::default(), START, 0, 1000));
+            prop_assert!((-1.0..=4.1).contains(&(kept as f64 - 1000.0 * fraction)), "{kept}");
+        }
+
+        #[test]
+        fn a_rate_keeps_its_rate_of_a_flood(rate in 1.0..400.0_f64) {
+            let tiers = offer(Quota::rate(rate), &GroupShared::default(), START, SECOND / 1000, 4000);
+            let burst = kept(&tiers) as f64 - 4.0 * rate;
+            prop_assert!((0.0..=3.0 + rate / 4.0).contains(&burst), "{burst}");
+        }
+    }
 }

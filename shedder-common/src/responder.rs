@@ -1,8 +1,8 @@
 //! Answering a refused connection: a reset, or a whole HTTP exchange with one frame out per frame in.
 
 use crate::{
+    bucket,
     flow::{FlowHash, Stamp},
-    gate,
     maps::{EXCHANGE_SLOTS, Maps, Nanos},
     packet::{ACK, Address, FIN, Frame, Headers, PSH, Packet, RST, SYN},
     reply::{self, Reply},
@@ -58,7 +58,7 @@ fn has_budget(
     burst: Nanos,
 ) -> bool {
     maps.shared(service)
-        .is_some_and(|shared| gate::take(&shared.replies, now, rules.reply_cost_ns, burst))
+        .is_some_and(|shared| bucket::take(&shared.replies, now, rules.reply_cost_ns, burst))
 }
 
 /// The reply to a refused SYN, or `None` to drop it.

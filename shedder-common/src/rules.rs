@@ -209,8 +209,7 @@ pub struct Rules {
     /// Answers with an index into `sources`.
     pub source_tree: Link,
     pub untrusted_may_lower: u16,
-    /// The least time between two samples of one kind from one service.
-    pub sample_gap_ns: u32,
+    padding: u32,
     /// The time that one reply uses up of the reply budget.
     pub reply_cost_ns: u64,
     pub services: [Service; MAX_SERVICES],

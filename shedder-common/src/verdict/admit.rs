@@ -1,12 +1,16 @@
 //! The verdict on a new connection.
 
-use super::{Arrival, Outcome, Reason, Verdict, pass_as, report};
+use super::{
+    arrival::{Arrival, pass_as, report},
+    outcome::{Outcome, Reason, Verdict},
+};
 use crate::{
     Tier,
+    bucket::sample_is_due,
     classify::{Marking, classify},
     counters::{ServiceCounters, TierCounters},
     flow::{Flow, FlowHash, Seen},
-    maps::{Maps, Nanos, Settings, sample_is_due},
+    maps::{Maps, Nanos, Settings},
     packet::{Frame, Headers, Packet},
     quota, responder,
     rules::{Action, Port, Protocol, Rules, ServiceId, Source},
@@ -101,7 +105,9 @@ fn judge(
     let shared = maps.shared(service)?;
     let is_admitted =
         maps.gate(service)?.admits(&shared.bucket, now, tier, retry && first == Tier::P3);
-    if !is_admitted && sample_is_due(&shared.next_refusal_sample, now, rules.sample_gap_ns.into()) {
+    if !is_admitted
+        && sample_is_due(&shared.next_refusal_sample, &maps.all_services().refusal_samples, now)
+    {
         report(maps, &Packet::read(frame, headers)?.tuple, service, tier, true);
     }
     if is_admitted || rules.service(service).dry_run != 0 {

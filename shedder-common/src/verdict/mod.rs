@@ -1,62 +1,22 @@
 //! What happens to a frame.
 
 mod admit;
-mod follow;
+mod arrival;
+mod outcome;
+mod segment;
 
 pub use admit::admit;
-pub use follow::follow;
+use arrival::{features, unparsed};
+pub use outcome::{Outcome, Reason, Verdict};
+pub use segment::segment;
 
 use crate::{
-    Dscp, Tier,
-    maps::{Maps, Sample, Settings},
-    packet::{ACK, Frame, Headers, Packet, RST, SYN, Skip, Tuple, be16, be32},
-    reply::Reply,
-    rules::{Port, Protocol, Rules, ServiceId, Source},
+    Tier,
+    maps::{Maps, Settings},
+    packet::{ACK, Frame, Headers, RST, SYN, Skip, be16, be32},
+    rules::ServiceId,
     watch::Handshake,
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Pass,
-    /// Pass with this DSCP, for `inherit`.
-    Mark(Dscp),
-    Drop,
-    Reply(Reply),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    Skipped(Skip),
-    /// Not a new connection.
-    Established,
-    Unprotected,
-    Exempt,
-    Admitted,
-    /// A retransmission of an admitted attempt.
-    AlreadyAdmitted,
-    /// Would have been refused.
-    DryRun,
-    Refused,
-    /// A later segment of a connection that is being answered with a 503.
-    Exchange,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Outcome {
-    pub verdict: Verdict,
-    pub reason: Reason,
-    /// The service that the packet was for, where that was looked up.
-    pub service: Option<ServiceId>,
-    /// The effective tier of a new connection.
-    pub tier: Option<Tier>,
-}
-
-impl Outcome {
-    #[inline(always)]
-    const fn pass(reason: Reason) -> Self {
-        Self { verdict: Verdict::Pass, reason, service: None, tier: None }
-    }
-}
 
 /// What a first look found that a packet needs. Most need nothing.
 #[derive(Clone, Copy, Debug)]
@@ -64,7 +24,7 @@ pub enum Triage {
     Pass(Reason),
     /// It may be a new connection: see [`admit`].
     Attempt,
-    /// It completed a watched handshake, or a feature looks at open connections: see [`follow`].
+    /// It completed a watched handshake, or a feature looks at open connections: see [`segment()`].
     Segment(Option<(ServiceId, Tier)>),
 }
 
@@ -77,7 +37,7 @@ pub fn decide(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Outcome {
     match triage(frame, maps, &headers) {
         Triage::Pass(reason) => Outcome::pass(reason),
         Triage::Attempt => admit(frame, maps, &headers),
-        Triage::Segment(completed) => follow(frame, maps, &headers, completed),
+        Triage::Segment(completed) => segment(frame, maps, &headers, completed),
     }
 }
 
@@ -88,17 +48,6 @@ pub fn locate(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Result<Headers
         maps.count_unparsed();
     }
     located
-}
-
-#[inline(always)]
-fn unparsed(maps: &impl Maps) -> Reason {
-    maps.count_unparsed();
-    Reason::Skipped(Skip::Unparsed)
-}
-
-#[inline(always)]
-fn features(maps: &impl Maps) -> u64 {
-    maps.settings().map_or(0, |settings| settings.features)
 }
 
 /// The whole cost of an established packet: no clock, no rules, two cached words.
@@ -126,45 +75,4 @@ pub fn triage(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers
     } else {
         Triage::Pass(Reason::Established)
     }
-}
-
-/// A packet to a protected port.
-struct Arrival<'a> {
-    rules: &'a Rules,
-    packet: Packet,
-    port: Port,
-}
-
-impl<'a> Arrival<'a> {
-    #[inline(always)]
-    fn read(
-        frame: &(impl Frame + ?Sized),
-        maps: &'a impl Maps,
-        headers: &Headers,
-    ) -> Result<Self, Reason> {
-        let Some(packet) = Packet::read(frame, headers) else { return Err(unparsed(maps)) };
-        let Some(rules) = maps.rules() else { return Err(Reason::Unprotected) };
-        let tuple = &packet.tuple;
-        match rules.port(headers.tcp, tuple.destination_port(), tuple.destination) {
-            Some(port) => Ok(Self { rules, packet, port }),
-            None => Err(Reason::Unprotected),
-        }
-    }
-
-    #[inline(always)]
-    fn source(&self) -> Option<Source> {
-        self.rules.source(self.packet.tuple.source, self.port.service())
-    }
-}
-
-#[inline(always)]
-fn pass_as(rules: &Rules, port: Port, tier: Tier) -> Verdict {
-    let inherit = rules.service(port.service()).inherit != 0;
-    if inherit && port.is(Protocol::Tcp) { Verdict::Mark(tier.dscp()) } else { Verdict::Pass }
-}
-
-#[inline(always)]
-fn report(maps: &impl Maps, tuple: &Tuple, service: ServiceId, tier: Tier, refused: bool) {
-    let (service, tier, refused) = (service.index() as u8, tier as u8, refused.into());
-    maps.report(Sample { tuple: *tuple, at: 0, interface: 0, service, tier, refused });
 }

@@ -37,7 +37,7 @@ fn shedder(context: XdpContext) -> u32 {
     let frame = XdpFrame::new(context.ctx);
     // Nearly all traffic takes one of two copies of the logic in which every offset is a constant.
     // None makes a call to refuse a SYN: with return thunks, a call costs as much as the rest.
-    let followed = if let Some(headers) = Headers::locate_plain_tcp(&frame, false) {
+    let handled = if let Some(headers) = Headers::locate_plain_tcp(&frame, false) {
         handle(context.ctx, &frame, &headers)
     } else if let Some(headers) = Headers::locate_plain_tcp(&frame, true) {
         handle(context.ctx, &frame, &headers)
@@ -49,10 +49,10 @@ fn shedder(context: XdpContext) -> u32 {
         // The old frame's pointers remember how far they were checked.
         handle(context.ctx, &XdpFrame::new(context.ctx), &unpack(headers))
     };
-    match followed {
+    match handled {
         ControlFlow::Break(action) => action,
         ControlFlow::Continue(state) => {
-            maps::launder(state).map_or(XDP_PASS, |state| follow(context.ctx, state))
+            maps::launder(state).map_or(XDP_PASS, |state| segment(context.ctx, state))
         }
     }
 }
@@ -67,7 +67,7 @@ fn read_clock(context: XdpContext) -> u32 {
     XDP_PASS
 }
 
-/// Breaks with an action, or continues with what [`follow`] needs.
+/// Breaks with an action, or continues with what [`segment`] needs.
 #[inline(always)]
 fn handle(context: *mut xdp_md, frame: &XdpFrame, headers: &Headers) -> ControlFlow<u32, u64> {
     let maps = Kernel::new(context);
@@ -89,14 +89,14 @@ fn handle(context: *mut xdp_md, frame: &XdpFrame, headers: &Headers) -> ControlF
 }
 
 #[inline(always)]
-fn follow(context: *mut xdp_md, state: u64) -> u32 {
+fn segment(context: *mut xdp_md, state: u64) -> u32 {
     let (headers, owner) = (unpack(state), state >> 32);
     let completed =
         (owner != 0).then_some((ServiceId::from_bits(owner >> 2), Tier::from_bits(owner)));
     carry_out(
         context,
         &headers,
-        verdict::follow(&XdpFrame::new(context), &Kernel::new(context), &headers, completed),
+        verdict::segment(&XdpFrame::new(context), &Kernel::new(context), &headers, completed),
     )
 }
 

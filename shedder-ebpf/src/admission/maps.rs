@@ -16,12 +16,12 @@ use aya_log_ebpf::{
     macro_support::{Level, level_enabled},
 };
 use shedder_common::{
-    MAX_GROUPS, MAX_SERVICES,
+    MAX_GROUPS, MAX_SERVICES, bucket,
     counters::{GroupCounters, ServiceCounters},
     gate::Gate,
     maps::{
-        EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample, Settings, Shared,
-        WATCH_SLOTS, Word, sample_is_due,
+        AllServices, EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample,
+        Settings, Shared, WATCH_SLOTS, Word,
     },
     opaque,
     packet::Tuple,
@@ -62,6 +62,7 @@ static FIRST_RULES: Global<Rules> = Global::zeroed();
 #[unsafe(link_section = ".bss.rules1")]
 static SECOND_RULES: Global<Rules> = Global::zeroed();
 static BUCKETS: Global<[Shared; MAX_SERVICES]> = Global::zeroed();
+static ALL_SERVICES: Global<AllServices> = Global::zeroed();
 static FLOWS: Global<[Word; FLOW_SLOTS]> = Global::zeroed();
 static WATCHES: Global<[Word; WATCH_SLOTS]> = Global::zeroed();
 
@@ -159,6 +160,11 @@ impl Maps for Kernel {
     }
 
     #[inline(always)]
+    fn all_services(&self) -> &AllServices {
+        ALL_SERVICES.get()
+    }
+
+    #[inline(always)]
     fn group_shared(&self, group: GroupId) -> Option<&GroupShared> {
         QUOTAS.get(group.index() as u32)
     }
@@ -229,7 +235,7 @@ impl Maps for Kernel {
 #[inline(never)]
 fn log_refusal(high: u64, low: u64, port: u32, tier: u32) -> u32 {
     let now = now();
-    if !NEXT_LOG.get(0).is_some_and(|next| sample_is_due(next, now, LOG_GAP)) {
+    if !NEXT_LOG.get(0).is_some_and(|next| bucket::take(next, now, LOG_GAP, 0)) {
         return 0;
     }
     if high == 0 && low >> 32 == 0xffff {

@@ -18,7 +18,11 @@ use shedder_common::{
     rules::{GroupId, ServiceId},
 };
 
-use super::{CLOCK_PROGRAM, Plain, pins::COUNTER_MAPS, sys, take_map};
+use super::{
+    layout::COUNTER_MAPS,
+    object::{CLOCK_PROGRAM, Plain, take_map},
+    sys,
+};
 
 type PerCpu<T> = PerCpuArray<MapData, Plain<T>>;
 

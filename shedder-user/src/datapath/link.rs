@@ -1,10 +1,13 @@
 //! Attaching the program to an interface, and saying why when that fails.
 
-use std::{io, os::fd::OwnedFd};
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::{PROGRAM, Program, sys};
+use super::{object::PROGRAM, sys};
 use crate::{
     config::Mode,
     sockets::interface::{AttachedXdp, Interface},
@@ -23,7 +26,7 @@ pub struct Link {
 
 impl Link {
     /// Attaches to an interface that has no XDP program.
-    pub fn attach(program: &Program, interface: &Interface, mode: Mode) -> Result<Self> {
+    pub fn attach(program: &impl AsFd, interface: &Interface, mode: Mode) -> Result<Self> {
         let name = &interface.name;
         if !interface.is_ethernet {
             bail!(
@@ -56,7 +59,7 @@ impl Link {
     }
 
     /// Puts `program` in place of the link's, with no moment in which neither runs.
-    pub fn switch_to(&self, program: &Program) -> Result<()> {
+    pub fn switch_to(&self, program: &impl AsFd) -> Result<()> {
         sys::update_link(&self.fd, program)
             .context("cannot replace the pinned program, which stays attached")
     }

@@ -11,55 +11,20 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use aya::maps::{Array, IterableMap, Map, MapData, MapInfo, MapType};
-use shedder_common::{
-    MAX_GROUPS, MAX_SERVICES,
-    counters::{GroupCounters, LAYOUT_VERSION, ServiceCounters},
-};
+use aya::maps::{Array, IterableMap, Map, MapData};
+use shedder_common::{MAX_SERVICES, counters::LAYOUT_VERSION};
 
-use super::{Dials, Link, sys};
+use super::{
+    dials::Dials,
+    layout::{COUNTER_MAPS, NAMES, Name},
+    link::Link,
+    sys,
+};
 use crate::{config::Mode, rules::Ids, sockets::interface::Interface};
 
 const LINK_PREFIX: &str = "link-";
 const LAYOUT_PREFIX: &str = "layout-";
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
-
-#[derive(Clone, Copy)]
-pub(super) struct Layout {
-    pub name: &'static str,
-    kind: MapType,
-    value_size: usize,
-    entries: usize,
-}
-
-const fn counters<T>(name: &'static str, entries: usize) -> Layout {
-    Layout { name, kind: MapType::PerCpuArray, value_size: size_of::<T>(), entries }
-}
-
-pub(super) const COUNTER_MAPS: [Layout; 3] = [
-    counters::<ServiceCounters>("COUNTERS", MAX_SERVICES),
-    counters::<GroupCounters>("GROUP_COUNTERS", MAX_GROUPS),
-    counters::<u64>("UNPARSED", 1),
-];
-
-/// A name padded with zeroes. Services come first, then groups.
-type Name = [u8; 128];
-const NAMES: Layout = Layout {
-    name: "NAMES",
-    kind: MapType::Array,
-    value_size: size_of::<Name>(),
-    entries: MAX_SERVICES + MAX_GROUPS,
-};
-
-impl Layout {
-    fn is_pinned_in(&self, directory: &Path) -> bool {
-        MapInfo::from_pin(directory.join(self.name)).is_ok_and(|info| {
-            info.map_type().is_ok_and(|kind| kind == self.kind)
-                && (info.value_size() as usize, info.max_entries() as usize)
-                    == (self.value_size, self.entries)
-        })
-    }
-}
 
 /// Whether the path is, or would be made, on a BPF file system.
 pub fn is_on_bpffs(path: &Path) -> bool {

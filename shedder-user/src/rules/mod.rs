@@ -4,7 +4,7 @@ mod ids;
 pub mod native;
 mod tree;
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
 pub use ids::Ids;
 use shedder_common::{
@@ -28,9 +28,6 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
     let mut rules: Box<Rules> = bytemuck::zeroed_box();
     rules.dscp = config.dscp.map(MaybeTier::new);
     rules.untrusted_may_lower = config.untrusted_may_lower.into();
-    // Following connections costs the daemon the same, however many services share the effort.
-    let sample_gap = Duration::from_millis(3) * config.services.len().div_ceil(2) as u32;
-    rules.sample_gap_ns = sample_gap.as_nanos() as u32;
     rules.reply_cost_ns = (1e9 / config.reply_rate.0).min(1e17) as u64;
 
     let mut features = 0;

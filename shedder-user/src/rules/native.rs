@@ -9,8 +9,8 @@ use shedder_common::{
     flow::Keys,
     gate::{Gate, Meter},
     maps::{
-        EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample, Settings, Shared,
-        WATCH_SLOTS, Word,
+        AllServices, EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample,
+        Settings, Shared, WATCH_SLOTS, Word,
     },
     packet::Tuple,
     rules::{GroupId, Rules, ServiceId},
@@ -24,6 +24,7 @@ pub struct NativeMaps {
     rules: Box<Rules>,
     gates: [Gate; MAX_SERVICES],
     shared: Vec<Shared>,
+    all_services: AllServices,
     group_shared: Vec<GroupShared>,
     flows: Vec<Word>,
     watches: Vec<Word>,
@@ -46,6 +47,7 @@ impl NativeMaps {
             rules,
             gates: [Gate::zeroed(); MAX_SERVICES],
             shared: zeroed_vec(MAX_SERVICES),
+            all_services: AllServices::default(),
             group_shared: zeroed_vec(MAX_GROUPS),
             flows: zeroed_vec(FLOW_SLOTS),
             watches: zeroed_vec(WATCH_SLOTS),
@@ -104,6 +106,10 @@ impl Maps for NativeMaps {
 
     fn shared(&self, service: ServiceId) -> Option<&Shared> {
         self.shared.get(service.index())
+    }
+
+    fn all_services(&self) -> &AllServices {
+        &self.all_services
     }
 
     fn group_shared(&self, group: GroupId) -> Option<&GroupShared> {

@@ -1,11 +1,15 @@
 //! Later segments of a connection: the end of its handshake, a 503 exchange, or its inherited mark.
 
-use super::{Arrival, Outcome, Reason, Verdict, features, pass_as, report};
+use super::{
+    arrival::{Arrival, features, pass_as, report},
+    outcome::{Outcome, Reason, Verdict},
+};
 use crate::{
     Tier,
+    bucket::sample_is_due,
     classify::classify,
     flow::{Flow, Seen},
-    maps::{Maps, Settings, sample_is_due},
+    maps::{Maps, Settings},
     packet::{Frame, Headers},
     responder::{self, Turn},
     rules::ServiceId,
@@ -13,7 +17,7 @@ use crate::{
 
 /// Handles a TCP segment that is not a new connection.
 #[inline(always)]
-pub fn follow(
+pub fn segment(
     frame: &(impl Frame + ?Sized),
     maps: &impl Maps,
     headers: &Headers,
@@ -28,7 +32,11 @@ pub fn follow(
     {
         maps.count(service, |counters| counters.tiers[tier.index()].completed += 1);
         if let Some(shared) = maps.shared(service)
-            && sample_is_due(&shared.next_handshake_sample, maps.now(), rules.sample_gap_ns.into())
+            && sample_is_due(
+                &shared.next_handshake_sample,
+                &maps.all_services().handshake_samples,
+                maps.now(),
+            )
         {
             report(maps, &packet.tuple, service, tier, false);
         }

@@ -1,0 +1,46 @@
+//! A verdict, and the reason for it.
+
+use crate::{Dscp, Tier, packet::Skip, reply::Reply, rules::ServiceId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Pass,
+    /// Pass with this DSCP, for `inherit`.
+    Mark(Dscp),
+    Drop,
+    Reply(Reply),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Skipped(Skip),
+    /// Not a new connection.
+    Established,
+    Unprotected,
+    Exempt,
+    Admitted,
+    /// A retransmission of an admitted attempt.
+    AlreadyAdmitted,
+    /// Would have been refused.
+    DryRun,
+    Refused,
+    /// A later segment of a connection that is being answered with a 503.
+    Exchange,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub verdict: Verdict,
+    pub reason: Reason,
+    /// The service that the packet was for, where that was looked up.
+    pub service: Option<ServiceId>,
+    /// The effective tier of a new connection.
+    pub tier: Option<Tier>,
+}
+
+impl Outcome {
+    #[inline(always)]
+    pub(super) const fn pass(reason: Reason) -> Self {
+        Self { verdict: Verdict::Pass, reason, service: None, tier: None }
+    }
+}

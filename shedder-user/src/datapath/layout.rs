@@ -1,0 +1,46 @@
+//! The shapes of the maps that are pinned.
+
+use std::path::Path;
+
+use aya::maps::{MapInfo, MapType};
+use shedder_common::{
+    MAX_GROUPS, MAX_SERVICES,
+    counters::{GroupCounters, ServiceCounters},
+};
+
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub name: &'static str,
+    kind: MapType,
+    value_size: usize,
+    pub entries: usize,
+}
+
+const fn counters<T>(name: &'static str, entries: usize) -> Layout {
+    Layout { name, kind: MapType::PerCpuArray, value_size: size_of::<T>(), entries }
+}
+
+pub(super) const COUNTER_MAPS: [Layout; 3] = [
+    counters::<ServiceCounters>("COUNTERS", MAX_SERVICES),
+    counters::<GroupCounters>("GROUP_COUNTERS", MAX_GROUPS),
+    counters::<u64>("UNPARSED", 1),
+];
+
+/// A name padded with zeroes. Services come first, then groups.
+pub(super) type Name = [u8; 128];
+pub(super) const NAMES: Layout = Layout {
+    name: "NAMES",
+    kind: MapType::Array,
+    value_size: size_of::<Name>(),
+    entries: MAX_SERVICES + MAX_GROUPS,
+};
+
+impl Layout {
+    pub fn is_pinned_in(&self, directory: &Path) -> bool {
+        MapInfo::from_pin(directory.join(self.name)).is_ok_and(|info| {
+            info.map_type().is_ok_and(|kind| kind == self.kind)
+                && (info.value_size() as usize, info.max_entries() as usize)
+                    == (self.value_size, self.entries)
+        })
+    }
+}

@@ -1,0 +1,29 @@
+//! The embedded BPF objects, and taking maps out of them.
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, Pod, maps::Map};
+
+pub(super) const ADMISSION: &[u8] =
+    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/admission"));
+/// The programs that the packet benchmark measures others against.
+pub const FLOOR: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/floor"));
+pub(super) const PROGRAM: &str = "shedder";
+pub(super) const CLOCK_PROGRAM: &str = "read_clock";
+
+/// Lets aya copy a type that bytemuck has shown to be plain data.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Plain<T>(pub T);
+
+// SAFETY: `bytemuck::Pod` promises all that `aya::Pod` asks.
+unsafe impl<T: bytemuck::Pod> Pod for Plain<T> {}
+// SAFETY: `Plain` is `repr(transparent)` over `T` and adds no invariant.
+unsafe impl<T> bytemuck::TransparentWrapper<T> for Plain<T> {}
+
+pub(super) fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
+    ebpf: &mut Ebpf,
+    name: &str,
+) -> Result<M> {
+    let map = ebpf.take_map(name).with_context(|| format!("the BPF object has no map {name}"))?;
+    Ok(M::try_from(map)?)
+}
