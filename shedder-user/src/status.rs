@@ -24,7 +24,7 @@ pub struct Status {
     pub failed_reloads: u64,
     pub dropped_log_lines: u64,
     pub ticks: u64,
-    /// Ticks that began more than a tick late.
+    /// Ticks that came a whole tick late, or were missed.
     pub late_ticks: u64,
     /// The CPU time that the control thread has used.
     pub tick_cpu_seconds: f64,
@@ -57,6 +57,10 @@ pub struct ServiceStatus {
     pub overridden: Option<OverrideStatus>,
     pub pressure: Option<f64>,
     pub deciding_signal: Option<String>,
+    /// `law`, `override` or `pause`.
+    pub decided_by: String,
+    /// Why the keep-tier is what it is, as the log would put it.
+    pub cause: String,
     /// Connections a second, while the adaptive law is engaged.
     pub admit_rate: Option<f64>,
     pub capacity: Option<f64>,
@@ -76,19 +80,8 @@ pub struct ServiceStatus {
 
 impl ServiceStatus {
     pub fn state(&self) -> String {
-        describe(self.shedding, self.dry_run, self.keep_tier)
+        crate::text::stance(self.shedding, self.dry_run, self.keep_tier)
     }
-}
-
-/// What is being done, in a few words.
-pub fn describe(shedding: bool, dry_run: bool, keep_tier: u8) -> String {
-    let doing = match (shedding, dry_run) {
-        (false, false) => "admitting everything",
-        (false, true) => "admitting everything (dry-run)",
-        (true, false) => "shedding",
-        (true, true) => "would be shedding (dry-run)",
-    };
-    format!("{doing}, keep-tier {keep_tier}")
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

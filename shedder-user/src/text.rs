@@ -35,3 +35,14 @@ pub fn table<const N: usize>(indent: &str, header: [&str; N], rows: &[[String; N
     };
     lines().map(line).collect()
 }
+
+/// What is being done, in a few words.
+pub fn stance(shedding: bool, dry_run: bool, keep_tier: u8) -> String {
+    let doing = match (shedding, dry_run) {
+        (false, false) => "admitting everything",
+        (false, true) => "admitting everything (dry-run)",
+        (true, false) => "shedding",
+        (true, true) => "would be shedding (dry-run)",
+    };
+    format!("{doing}, keep-tier {keep_tier}")
+}

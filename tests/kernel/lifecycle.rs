@@ -256,11 +256,11 @@ fn exec_marks_a_command_and_cleans_up() -> Result<()> {
         rig.daemon.service()?.tiers.iter().map(|tier| tier.admitted).collect::<Vec<_>>(),
         [0, 0, 0, 1]
     );
-    let root = shedder::signals::cgroup::Hierarchies::under("/sys/fs/cgroup".as_ref())
+    let root = shedder::procfs::cgroup::Hierarchies::under("/sys/fs/cgroup".as_ref())
         .unified
         .expect("cgroup2");
     let own = fs::read_to_string("/proc/self/cgroup")?;
-    let parent = root.join(shedder::signals::parse::membership(&own, "").unwrap_or_default());
+    let parent = root.join(shedder::procfs::parse::membership(&own, "").unwrap_or_default());
     assert!(!parent.join(format!("shedder-exec-{}", caller.0.id())).exists());
     Ok(())
 }

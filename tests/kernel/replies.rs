@@ -162,7 +162,7 @@ fn the_503_survives_loss_and_a_change_of_keep_tier() -> Result<()> {
             assert_eq!((last.flags, last.seq, last.ack, &*last.text), (ACK, end, heard(7002), ""));
         }
     }
-    assert_eq!(twins.kernel.dials.counters(twins.ids.service("web"))?.responses_503, 8);
+    assert_eq!(twins.kernel.counters.service(twins.ids.service("web"))?.responses_503, 8);
     Ok(())
 }
 
@@ -227,7 +227,7 @@ fn nothing_is_sent_to_groups_or_past_the_budget() -> Result<()> {
     for action in [XDP_TX, XDP_DROP, XDP_DROP] {
         assert_eq!(twins.run(Tier::P0, &Frame::syn(false, PORT).bytes())?.0, action);
     }
-    let counters = twins.kernel.dials.counters(twins.ids.service("web"))?;
+    let counters = twins.kernel.counters.service(twins.ids.service("web"))?;
     assert_eq!((counters.resets, counters.replies_dropped), (1, unanswerable.len() as u64 + 2));
     Ok(())
 }

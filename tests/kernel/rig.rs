@@ -167,7 +167,7 @@ impl Twins {
     /// Runs a frame through the loaded program under a fresh lease. Returns the action and the frame after it.
     pub fn run(&mut self, keep: Tier, frame: &[u8]) -> Result<(u32, Vec<u8>)> {
         for name in self.ids.services.keys() {
-            self.kernel.dials.set_gate(self.ids.service(name), keep, Meter::default())?;
+            self.kernel.gates.set(self.ids.service(name), keep, Meter::default())?;
         }
         self.kernel.program.test_run(frame)
     }

@@ -34,7 +34,7 @@ fn named_packets_get_their_verdicts_at_every_keep_tier() -> Result<()> {
         }
     }
     // Three tags in both families, and too long a chain, at each keep-tier.
-    assert_eq!((twins.kernel.dials.unparsed()?, twins.native.unparsed()), (12, 12));
+    assert_eq!((twins.kernel.counters.unparsed()?, twins.native.unparsed()), (12, 12));
     Ok(())
 }
 
@@ -131,7 +131,7 @@ fn retransmissions_count_one_tier_lower_or_go_free() -> Result<()> {
     {
         assert_eq!(twins.drops(keep, &syn, "a retransmission")?, is_dropped, "at keep-tier {keep}");
     }
-    let [_, p1, p2, _] = twins.kernel.dials.counters(twins.ids.service("web"))?.tiers;
+    let [_, p1, p2, _] = twins.kernel.counters.service(twins.ids.service("web"))?.tiers;
     assert_eq!((p1.shed, p1.retries, p2.shed, p2.admitted, p2.retries), (1, 0, 2, 1, 3));
     Ok(())
 }
@@ -161,8 +161,8 @@ fn the_bucket_gives_one_rate_however_syns_are_spread_over_cpus() -> Result<()> {
             Meter { cost_ns: [token; 4], allowance_ns: [20 * token; 5], max_debt_ns: 50 * token };
         std::thread::sleep(lab::millis(900));
         let (before, start) =
-            (twins.kernel.dials.counters(id)?.tiers[2], std::time::Instant::now());
-        twins.kernel.dials.set_gate(id, Tier::P3, meter)?;
+            (twins.kernel.counters.service(id)?.tiers[2], std::time::Instant::now());
+        twins.kernel.gates.set(id, Tier::P3, meter)?;
         let send = |side: &Side| -> Result<()> {
             side.pin_thread()?;
             (0..100).map(|_| Frame::syn(false, PORT)).try_for_each(|syn| {
@@ -171,7 +171,7 @@ fn the_bucket_gives_one_rate_however_syns_are_spread_over_cpus() -> Result<()> {
             })
         };
         crate::rig::together(sides, send).into_iter().collect::<Result<()>>()?;
-        let after = twins.kernel.dials.counters(id)?.tiers[2];
+        let after = twins.kernel.counters.service(id)?.tiers[2];
         let (admitted, refilled) = (
             after.admitted - before.admitted,
             start.elapsed().as_nanos() as u64 / u64::from(token),

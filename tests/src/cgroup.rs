@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use shedder::signals::cgroup::Hierarchies;
+use shedder::procfs::cgroup::Hierarchies;
 
 use crate::{host::Process, secs, wait_until};
 

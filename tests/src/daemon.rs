@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use shedder::{
-    ctl::{self, Request, Response},
+    serve::ctl::{self, Request, Response},
     status::{ServiceStatus, Status},
 };
 use shedder_common::Tier;

@@ -8,8 +8,8 @@ use shedder_common::Tier;
 use super::{Daemon, print};
 use crate::{
     config::{NamedDscp, Source},
-    ctl::{self, Request, Response},
     explain::{Protected, Question, explain},
+    serve::ctl::{self, Request, Response},
     status::Status,
 };
 

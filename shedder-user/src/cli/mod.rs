@@ -27,7 +27,7 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     config::ConfigError,
-    ctl::{self, Request, Response},
+    serve::ctl::{self, Request, Response},
     status::Status,
     text::printable,
 };

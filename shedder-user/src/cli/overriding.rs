@@ -6,7 +6,7 @@ use anyhow::Result;
 use shedder_common::Tier;
 
 use super::Daemon;
-use crate::{config::parse_duration, ctl::Request};
+use crate::{config::parse_duration, serve::ctl::Request};
 
 /// Fix the keep-tier for a while, whatever the pressure
 #[derive(clap::Args)]

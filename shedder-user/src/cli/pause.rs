@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::Daemon;
-use crate::{config::parse_duration, ctl::Request};
+use crate::{config::parse_duration, serve::ctl::Request};
 
 /// Admit everything and stop evicting; this outlasts reloads and restarts
 #[derive(clap::Args)]

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use super::Daemon;
 use crate::{
     config::{ConfigError, parse_duration},
-    ctl::Request,
+    serve::ctl::Request,
 };
 
 /// Give the daemon the value of the signal app.NAME

@@ -6,15 +6,14 @@ use shedder_common::{Tier, packet::Tuple};
 
 use crate::{
     config::Service,
-    control::eviction::Order,
     datapath::OpenTiers,
+    engine::EvictionOrder,
     sockets::{Diag, Socket, SocketId},
 };
 
-/// What eviction has done, and has left to work with, by tier.
+/// What eviction has done, by tier.
 #[derive(Clone, Debug, Default)]
 pub struct Closed {
-    pub candidates: [usize; 4],
     pub evicted: [u64; 4],
     pub would_evict: [u64; 4],
     pub failure: Option<String>,
@@ -80,13 +79,17 @@ impl Evictor {
     }
 
     pub fn closed(&self) -> Closed {
-        Closed { candidates: self.candidates.each_ref().map(Vec::len), ..self.closed.clone() }
+        self.closed.clone()
+    }
+
+    pub fn evictable(&self) -> [usize; 4] {
+        self.candidates.each_ref().map(Vec::len)
     }
 
     pub fn close(
         &mut self,
         service: &Service,
-        Order { tier, count }: Order,
+        EvictionOrder { tier, count }: EvictionOrder,
         diag: io::Result<&mut Diag>,
     ) {
         let candidates = &mut self.candidates[tier.index()];

@@ -42,6 +42,13 @@ fn log_attached(name: &InterfaceName, link: &Link) {
     }
 }
 
+impl Change {
+    /// Puts `program` on the pinned links.
+    pub fn take_over(&self, program: &Program) -> Result<()> {
+        self.inherited.iter().try_for_each(|(_, link)| link.switch_to(program))
+    }
+}
+
 impl Links {
     pub fn new(mode: Mode) -> Self {
         Self { mode, links: BTreeMap::new() }
@@ -74,10 +81,9 @@ impl Links {
         Ok(change)
     }
 
-    /// Takes over the pinned links and detaches from the interfaces that are no longer wanted.
-    pub fn commit(&mut self, change: Change, program: &Program) -> Result<()> {
+    /// Keeps the new links, and detaches from the interfaces that are no longer wanted.
+    pub fn commit(&mut self, change: Change) {
         for (name, link) in change.inherited {
-            link.switch_to(program)?;
             log::info!("took over the pinned link on {name}, in {} mode", link.mode);
             self.links.insert(name, Ok(link));
         }
@@ -88,11 +94,10 @@ impl Links {
         for (name, _) in self.links.extract_if(.., |name, _| !change.wanted.contains(name)) {
             log::info!("detached from {name}");
         }
-        Ok(())
     }
 
     /// Attaches again wherever a link has been lost. Returns whether any link changed.
-    pub fn follow(&mut self, program: &Program, changed: bool) -> bool {
+    pub fn repair(&mut self, program: &Program, changed: bool) -> bool {
         let index = |link: &Result<Link, String>| link.as_ref().ok().and_then(Link::interface);
         if !changed && self.links.values().all(|link| index(link).is_some()) {
             return false;

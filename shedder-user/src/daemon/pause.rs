@@ -19,6 +19,12 @@ impl Pause {
     pub fn lasting(lasting: Option<Duration>) -> Self {
         Self { until: lasting.map(Deadline::after) }
     }
+
+    pub fn describe(pause: Option<Self>) -> String {
+        let Some(Self { until }) = pause else { return "resumed".into() };
+        let end = until.map_or_else(|| "`shedder resume`".into(), |it| status::timestamp(it.shown));
+        format!("paused: admitting everything until {end}")
+    }
 }
 
 /// Exists while paused. It holds the end as an RFC 3339 time, or nothing for no end.

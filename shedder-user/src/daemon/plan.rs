@@ -3,22 +3,59 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use shedder_common::rules::ServiceId;
 
 use crate::{
-    config::Config,
+    config::{Config, ConfigError, Service},
     rules::{Compiled, Ids, compile},
+    text,
 };
+
+/// A service and its place in the maps.
+#[derive(Clone)]
+pub struct Slot {
+    pub id: ServiceId,
+    pub service: Arc<Service>,
+}
+
+impl Slot {
+    /// Whether both are the same service, perhaps from before and after a reload.
+    pub fn is(&self, other: &Self) -> bool {
+        self.id == other.id && self.service.name == other.service.name
+    }
+}
 
 #[derive(Clone)]
 pub struct Plan {
     pub config: Arc<Config>,
-    pub ids: Ids,
+    pub ids: Arc<Ids>,
+    pub slots: Arc<[Slot]>,
 }
 
 impl Plan {
     pub fn compile(config: Config, earlier: &Ids) -> Result<(Self, Compiled)> {
         let ids = earlier.carried_to(&config);
         let compiled = compile(&config, &ids)?;
-        Ok((Self { config: Arc::new(config), ids }, compiled))
+        let slot = |service: &Service| Slot {
+            id: ids.service(&service.name),
+            service: Arc::new(service.clone()),
+        };
+        let slots = config.services.iter().map(slot).collect();
+        Ok((Self { config: Arc::new(config), ids: Arc::new(ids), slots }, compiled))
+    }
+
+    pub fn id_of(&self, name: &str) -> Result<ServiceId, ConfigError> {
+        let found = self.slots.iter().find(|slot| slot.service.name == name);
+        found.map(|slot| slot.id).ok_or_else(|| {
+            let known = text::list(self.ids.services.keys());
+            ConfigError(format!("there is no service {name:?}; the daemon has {known}"))
+        })
+    }
+
+    /// The slots of the services that `earlier` does not have.
+    pub fn newcomers(&self, earlier: &Ids) -> impl Iterator<Item = ServiceId> {
+        let new =
+            self.slots.iter().filter(|slot| !earlier.services.contains_key(&slot.service.name));
+        new.map(|slot| slot.id)
     }
 }

@@ -1,4 +1,4 @@
-//! Quota groups on the control thread: their slots, and how much of each quota is in use.
+//! Quota groups: their slots, and how much of each quota is in use.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use shedder_common::{
 use super::plan::Plan;
 use crate::{
     config::{Quota, QuotaLimit},
-    datapath::Dials,
+    datapath::Counters,
     rules::Ids,
     status::{GroupStatus, GroupTierStatus},
 };
@@ -37,35 +37,32 @@ impl QuotaHistory {
         now: Duration,
         plan: &Plan,
         earlier: &Ids,
-        dials: &mut Dials,
+        totals: &Counters,
     ) -> Result<()> {
         let known = std::mem::take(&mut self.0);
         for config in &plan.config.quotas {
             let id = plan.ids.group(&config.name);
             let known = known.iter().find(|group| group.config.name == config.name);
             if !earlier.groups.contains_key(&config.name) {
-                dials.reset_group(id)?;
+                totals.reset_group(id)?;
             }
-            if known.is_none_or(|known| known.config.limits != config.limits) {
-                dials.refill_quota(id)?;
-            }
-            let marks = known.map_or([(now, dials.group_counters(id)?); 2], |known| known.marks);
+            let marks = known.map_or([(now, totals.group(id)?); 2], |known| known.marks);
             self.0.push(Group { id, config: config.clone(), marks });
         }
         Ok(())
     }
 
-    pub fn tick(&mut self, now: Duration, dials: &Dials) {
-        // A few at a time, to keep the tick short.
-        for group in self.0.iter_mut().filter(|group| now >= group.marks[0].0 + PERIOD).take(16) {
-            if let Ok(counters) = dials.group_counters(group.id) {
+    /// Starts a new period where one is due.
+    pub fn mark(&mut self, now: Duration, totals: &Counters) {
+        for group in self.0.iter_mut().filter(|group| now >= group.marks[0].0 + PERIOD) {
+            if let Ok(counters) = totals.group(group.id) {
                 group.marks = [(now, counters), group.marks[0]];
             }
         }
     }
 
-    pub fn status(&self, now: Duration, dials: &Dials) -> Result<Vec<GroupStatus>> {
-        self.0.iter().map(|group| Ok(group.status(now, dials.group_counters(group.id)?))).collect()
+    pub fn status(&self, now: Duration, totals: &Counters) -> Result<Vec<GroupStatus>> {
+        self.0.iter().map(|group| Ok(group.status(now, totals.group(group.id)?))).collect()
     }
 }
 

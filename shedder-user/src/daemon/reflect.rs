@@ -15,7 +15,7 @@ pub struct Reflection {
 }
 
 impl Reflection {
-    pub fn provide_for(&mut self, config: &Config) -> Result<()> {
+    pub fn provide_for(config: &Config) -> Result<Self> {
         let is_on = || fs::read_to_string(SWITCH).is_ok_and(|text| text.trim() == "1");
         if config.services.iter().any(|service| service.inherit) && !is_on() {
             fs::write(SWITCH, "1").context(
@@ -23,9 +23,14 @@ impl Reflection {
                  run `sysctl -w net.ipv4.tcp_reflect_tos=1`",
             )?;
             log::info!("set net.ipv4.tcp_reflect_tos=1, for `inherit`");
-            self.turned_on = true;
+            return Ok(Self { turned_on: true });
         }
-        Ok(())
+        Ok(Self::default())
+    }
+
+    /// Takes over the duty to turn it off.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.turned_on |= std::mem::take(&mut other.turned_on);
     }
 
     pub fn leave_on(&mut self) {

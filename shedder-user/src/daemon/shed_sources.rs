@@ -18,7 +18,8 @@ struct Entry {
 pub struct ShedSources {
     entries: Vec<Entry>,
     sampled: Vec<IpAddr>,
-    unassigned: u64,
+    /// The total of refusals that have been shared out.
+    apportioned: Option<u64>,
 }
 
 impl ShedSources {
@@ -26,13 +27,14 @@ impl ShedSources {
         self.sampled.push(source);
     }
 
-    /// Shares `refusals` among the sources seen since the last call.
+    /// Shares the growth in the total of `refusals` among the sources seen since the last call.
     pub fn apportion(&mut self, refusals: u64) {
-        self.unassigned += refusals;
+        let apportioned = self.apportioned.get_or_insert(refusals);
         if self.sampled.is_empty() {
             return;
         }
-        let weight = std::mem::take(&mut self.unassigned) as f64 / self.sampled.len() as f64;
+        let weight = refusals.saturating_sub(std::mem::replace(apportioned, refusals)) as f64
+            / self.sampled.len() as f64;
         for source in self.sampled.drain(..) {
             if let Some(known) = self.entries.iter_mut().find(|entry| entry.source == source) {
                 known.count += weight;
@@ -65,13 +67,14 @@ mod tests {
     #[test]
     fn a_heavy_source_stands_out_of_a_flood_of_distinct_ones() {
         let (mut sources, heavy) = (ShedSources::default(), IpAddr::from([10, 0, 0, 1]));
+        sources.apportion(0);
         for number in 0..10_000_u32 {
             sources.saw(if number % 10 == 0 {
                 heavy
             } else {
                 IpAddr::from((number << 8).to_be_bytes())
             });
-            sources.apportion(100);
+            sources.apportion(100 * u64::from(number + 1));
         }
         assert_eq!((sources.top()[0].source, sources.top()[0].shed), (heavy, 100_000));
         assert_eq!(sources.entries.len(), TRACKED);

@@ -1,94 +1,103 @@
-//! Owns the program, its links and the configuration, and carries out requests.
+//! Carries out requests: it checks each, and then commands the threads or changes the installation.
 
-use std::time::SystemTime;
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::{Context, Result, bail};
+use shedder_common::{Tier, rules::ServiceId};
 
 use super::{
     Options, forwarding_warning,
-    links::Links,
+    installation::Installation,
     pause::{Pause, PauseFile},
     plan::Plan,
-    reflect::Reflection,
-    survey, tick,
-    ticker::Ticker,
+    quotas::QuotaHistory,
+    report::Reporter,
+    threads::{Command, Threads},
 };
 use crate::{
-    config::{Config, ConfigError, Source},
-    ctl::{Request, Response},
-    datapath::{DebugLog, Loaded, Pins, Program},
+    clock::{self, Deadline},
+    config::{Config, ConfigError, SignalKind, Source},
+    datapath::{Counters, DebugLog, Loaded, Pins, Program},
     explain, logging,
     privileges::{self, Capability},
+    rules::Ids,
+    serve::ctl::{Request, Response},
     status::{self, Status},
 };
+
+#[derive(Default)]
+struct Reloads {
+    done: u64,
+    failed: u64,
+    /// Why the last one was refused, until one succeeds.
+    failure: Option<String>,
+}
 
 pub struct Supervisor {
     source: Source,
     plan: Plan,
-    program: Program,
-    links: Links,
-    pins: Option<Pins>,
-    tick: tick::Handle,
-    survey: std::thread::JoinHandle<()>,
+    installation: Installation,
+    threads: Threads,
+    counters: Arc<Counters>,
+    quotas: QuotaHistory,
+    reporter: Reporter,
+    pause: Option<Pause>,
     pause_file: PauseFile,
-    reflection: Reflection,
     started: SystemTime,
-    reloads: u64,
-    failed_reloads: u64,
-    /// Why the last reload was refused, until one succeeds.
-    reload_failure: Option<String>,
-    last_ticks: u64,
+    reloads: Reloads,
 }
 
 impl Supervisor {
-    /// Loads and attaches, gives up all capabilities but `kept`, and only then starts threads.
+    /// Loads and attaches, starts the threads, and gives up all capabilities but `kept`.
     pub async fn start(
         options: Options,
         config: Config,
         kept: Capability,
     ) -> Result<(Self, Option<DebugLog>)> {
-        let mut pins = options.pin.as_deref().map(Pins::open).transpose()?;
+        let pins = options.pin.as_deref().map(Pins::open).transpose()?;
         let earlier = pins.as_ref().map(Pins::ids).transpose()?.unwrap_or_default();
-        let Loaded { mut program, dials, open_tiers, debug_log } = Program::load(pins.as_ref())?;
+        let Loaded { program, gates, counters, samples, open_tiers, debug_log } =
+            Program::load(pins.as_ref())?;
         let (plan, compiled) = Plan::compile(config, &earlier)?;
-        program.install(&compiled)?;
-        let mut reflection = Reflection::default();
-        reflection.provide_for(&plan.config)?;
-
-        let mut links = Links::new(options.mode);
-        links.commit(links.prepare(&plan.config.interfaces, &program, pins.as_ref())?, &program)?;
-        if let Some(pins) = &mut pins {
-            pins.keep_links(links.attached())?;
-            pins.keep_counters(&dials)?;
-        }
-        let pause_file = PauseFile::beside(&options.socket);
-        let (orders, survey_inbox) = std::sync::mpsc::channel();
-        let mut ticker = Ticker::new(dials, earlier, orders);
-        ticker.set_pause(pause_file.load());
-        ticker.configure(plan.clone())?;
-        pins.as_mut().map(|pins| pins.record(&plan.ids)).transpose()?;
-
-        let tick = tick::spawn(ticker, || privileges::keep_only(kept))?;
+        let installation =
+            Installation::new(program, pins, options.mode, (&plan, &compiled), &counters)?;
+        drop(compiled);
+        let counters = Arc::new(counters);
+        let threads = Threads::start(gates, counters.clone(), samples, open_tiers, kept)?;
+        privileges::keep_only(kept)?;
         logging::start_writer();
-        let survey = survey::spawn(survey_inbox, tick.findings_sink(), open_tiers)?;
-        let supervisor = Self {
+        let mut supervisor = Self {
             source: options.source,
             plan,
-            program,
-            links,
-            pins,
-            tick,
-            survey,
-            pause_file,
-            reflection,
+            installation,
+            threads,
+            counters,
+            quotas: QuotaHistory::default(),
+            reporter: Reporter::default(),
+            pause: None,
+            pause_file: PauseFile::beside(&options.socket),
             started: SystemTime::now(),
-            reloads: 0,
-            failed_reloads: 0,
-            reload_failure: None,
-            last_ticks: 0,
+            reloads: Reloads::default(),
         };
+        supervisor.set_pause(supervisor.pause_file.load()).await?;
+        supervisor.adopt_plan(&earlier).await;
         supervisor.announce();
         Ok((supervisor, debug_log))
+    }
+
+    /// Tells everything else of a plan that the kernel has. `earlier` says whose counts are in the maps.
+    async fn adopt_plan(&mut self, earlier: &Ids) {
+        let cleared =
+            self.plan.newcomers(earlier).try_for_each(|id| self.counters.reset_service(id));
+        let counted = self.quotas.configure(clock::now(), &self.plan, earlier, &self.counters);
+        let told = self.threads.configure(&self.plan).await;
+        self.reporter.forget();
+        if let Err(error) = cleared.and(counted).and(told) {
+            log::error!("{error:#}");
+        }
     }
 
     fn announce(&self) {
@@ -117,128 +126,173 @@ impl Supervisor {
                 return Ok(Response::Explanation(explain::explain(&self.plan.config, &question)?));
             }
             Request::Override { keep_tier, lasting, service } => {
-                self.tick
-                    .call(move |ticker| ticker.set_override(service, Some((keep_tier, lasting))))
-                    .await??
+                self.set_override(service, Some((keep_tier, lasting))).await?
             }
-            Request::ClearOverride { service } => {
-                self.tick.call(|ticker| ticker.set_override(service, None)).await??
-            }
+            Request::ClearOverride { service } => self.set_override(service, None).await?,
             Request::Report { name, value, lasting, service } => {
-                self.tick
-                    .call(move |ticker| ticker.report(service, &name, value, lasting))
-                    .await??
+                self.report(service, &name, value, lasting).await.map(|()| String::new())?
             }
-            Request::Pause { lasting } => self.set_pause(Some(Pause::lasting(lasting))).await?,
-            Request::Resume => self.set_pause(None).await?,
+            Request::Pause { lasting } => self.store_pause(Some(Pause::lasting(lasting))).await?,
+            Request::Resume => self.store_pause(None).await?,
             Request::Reload => {
                 let outcome = self.reload().await.context("the configuration was not reloaded");
-                self.reload_failure = outcome.as_ref().err().map(|error| format!("{error:#}"));
-                if let Some(why) = &self.reload_failure {
-                    self.failed_reloads += 1;
+                self.reloads.failure = outcome.as_ref().err().map(|error| format!("{error:#}"));
+                if let Some(why) = &self.reloads.failure {
+                    self.reloads.failed += 1;
                     log::error!("{why}");
                 }
-                outcome?
+                outcome.map(|()| "reloaded".into())?
             }
         };
         Ok(Response::Done(done))
     }
 
+    async fn command(&mut self, command: Command) -> Result<()> {
+        self.reporter.forget();
+        self.threads.command(command).await
+    }
+
+    fn id_of(&self, service: Option<&str>) -> Result<Option<ServiceId>> {
+        Ok(service.map(|name| self.plan.id_of(name)).transpose()?)
+    }
+
+    async fn set_override(
+        &mut self,
+        name: Option<String>,
+        wanted: Option<(Tier, Duration)>,
+    ) -> Result<String> {
+        let service = self.id_of(name.as_deref())?;
+        let whose = name.map_or_else(|| "every service".into(), |name| format!("service {name}"));
+        let mut done = match wanted {
+            Some((keep, lasting)) => {
+                let lasting = humantime::format_duration(lasting);
+                format!("keep-tier {} for {whose}, for {lasting}", keep.index())
+            }
+            None => format!("cleared for {whose}"),
+        };
+        if self.pause.is_some() {
+            done += "; the daemon is paused, and admits everything until `shedder resume`";
+        }
+        log::info!("override: {done}");
+        let wanted = wanted.map(|(keep, lasting)| (keep, Deadline::after(lasting)));
+        self.command(Command::Override { service, wanted }).await.map(|()| done)
+    }
+
+    async fn report(
+        &mut self,
+        service: Option<String>,
+        name: &str,
+        value: f64,
+        lasting: Duration,
+    ) -> Result<()> {
+        let (service, name) =
+            (self.id_of(service.as_deref())?, name.strip_prefix("app.").unwrap_or(name));
+        let is_it = |kind: &SignalKind| matches!(kind, SignalKind::App(known) if known == name);
+        let mut named =
+            self.plan.slots.iter().filter(|slot| service.is_none_or(|id| id == slot.id));
+        if !named.any(|slot| slot.service.has_signal(is_it)) {
+            bail!(ConfigError(format!(
+                "no such service has the signal app.{name}; add `app.{name} = {{ limit = … }}` to its [service.signals]"
+            )));
+        }
+        let expires = clock::now() + lasting;
+        self.command(Command::Report { service, name: name.into(), value, expires }).await
+    }
+
     async fn set_pause(&mut self, pause: Option<Pause>) -> Result<String> {
-        // The kill switch works first, whatever becomes of the file.
-        let done = self.tick.call(move |ticker| ticker.set_pause(pause)).await?;
-        self.pause_file
-            .store(pause)
-            .with_context(|| format!("{done}, but a restart will undo that"))?;
+        let done = Pause::describe(pause);
+        if self.pause.is_some() || pause.is_some() {
+            log::info!("{done}");
+        }
+        self.command(Command::Pause(pause.is_some())).await?;
+        self.pause = pause;
         Ok(done)
     }
 
-    async fn reload(&mut self) -> Result<String> {
+    async fn store_pause(&mut self, pause: Option<Pause>) -> Result<String> {
+        // The kill switch works first, whatever becomes of the file.
+        let done = self.set_pause(pause).await?;
+        let stored = self.pause_file.store(pause);
+        stored.with_context(|| format!("{done}, but a restart will undo that")).map(|()| done)
+    }
+
+    /// How long until a pause ends by itself.
+    pub fn pause_left(&self) -> Option<Duration> {
+        Some(self.pause?.until?.at.saturating_sub(clock::now()))
+    }
+
+    pub async fn end_pause(&mut self) -> Result<()> {
+        self.set_pause(None).await.map(drop)
+    }
+
+    async fn reload(&mut self) -> Result<()> {
         let config = self.source.load()?;
         if config.interfaces.is_empty() {
             bail!(ConfigError("it names no interface; add `interfaces = [\"eth0\"]`".into()));
         }
         let (plan, compiled) = Plan::compile(config, &self.plan.ids)?;
-        let change = self.links.prepare(&plan.config.interfaces, &self.program, None)?;
-        self.reflection.provide_for(&plan.config)?;
-
-        // Gates of reused slots open before the new rules can reach them.
-        let next = plan.clone();
-        self.tick.call(|ticker| ticker.configure(next)).await??;
-        if let Err(error) = self.program.install(&compiled) {
-            let current = self.plan.clone();
-            self.tick.call(|ticker| ticker.configure(current)).await??;
-            return Err(error);
+        let prepared = self.installation.prepare(&plan, &compiled)?;
+        // A new service may get the slot of one that goes, and must not meet that one's gate.
+        let held = self.command(Command::HoldOpen(plan.newcomers(&self.plan.ids).collect())).await;
+        if let Err(error) = held.and_then(|()| self.installation.commit(prepared)) {
+            return self.command(Command::HoldOpen(Vec::new())).await.and(Err(error));
         }
-        self.links.commit(change, &self.program)?;
-        let (is_renamed, is_changed) = (plan.ids != self.plan.ids, plan.config != self.plan.config);
-        self.plan = plan;
-        self.reloads += 1;
-        self.pin(is_renamed);
-        log::info!(
-            "reloaded the configuration{}",
-            if is_changed { "" } else { ", which has not changed" }
-        );
-        if is_changed {
+
+        let earlier = std::mem::replace(&mut self.plan, plan);
+        self.adopt_plan(&earlier.ids).await;
+        self.installation.pin(Some(&self.plan).filter(|plan| plan.ids != earlier.ids));
+        self.reloads.done += 1;
+        if self.plan.config == earlier.config {
+            log::info!("reloaded the configuration, which has not changed");
+        } else {
+            log::info!("reloaded the configuration");
             self.announce();
         }
-        Ok("reloaded".into())
-    }
-
-    fn pin(&mut self, with_names: bool) {
-        let Some(pins) = &mut self.pins else { return };
-        let names = if with_names { pins.record(&self.plan.ids) } else { Ok(()) };
-        if let Err(error) = names.and_then(|()| pins.keep_links(self.links.attached())) {
-            log::warn!("a restart will not be seamless: {error:#}");
-        }
+        Ok(())
     }
 
     async fn status(&mut self) -> Result<Status> {
-        self.follow_links(false);
-        let mut status = self.tick.call(|ticker| ticker.snapshot()).await??;
-        let own = self
-            .links
-            .warnings()
-            .chain(forwarding_warning(&self.plan.config))
-            .chain(self.reload_failure.clone());
-        status.warnings.splice(0..0, own);
+        self.repair_links(false);
+        let mut status = self.reporter.status(&self.threads, &self.counters).await?;
+        let links = &self.installation.links;
+        let own = links.warnings().chain(forwarding_warning(&self.plan.config));
+        status.warnings.splice(0..0, own.chain(self.reloads.failure.clone()));
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
             started: status::timestamp(self.started),
-            interfaces: self.links.status(),
-            reloads: self.reloads,
-            failed_reloads: self.failed_reloads,
+            interfaces: links.status(),
+            paused: self.pause.is_some(),
+            paused_until: self.pause.and_then(|it| Some(status::timestamp(it.until?.shown))),
+            groups: self.quotas.status(clock::now(), &self.counters)?,
+            reloads: self.reloads.done,
+            failed_reloads: self.reloads.failed,
             dropped_log_lines: logging::dropped_lines(),
             ..status
         })
     }
 
-    /// `changed` says that the kernel reported a change to some interface.
-    pub fn follow_links(&mut self, changed: bool) {
-        if self.links.follow(&self.program, changed) {
-            self.pin(false);
+    pub fn repair_links(&mut self, changed: bool) {
+        self.installation.repair_links(changed);
+    }
+
+    /// What has to be done a few times a second. Fails if the daemon cannot go on.
+    pub fn do_chores(&mut self) -> Result<()> {
+        self.repair_links(false);
+        self.quotas.mark(clock::now(), &self.counters);
+        if !self.threads.are_alive() {
+            bail!("a thread of the daemon has crashed; everything is admitted");
         }
+        Ok(())
     }
 
-    pub fn threads_are_alive(&self) -> bool {
-        self.tick.is_alive() && !self.survey.is_finished()
-    }
-
-    /// Whether the control thread has ticked since this was last asked.
-    pub async fn has_ticked(&mut self) -> bool {
-        let ticks = self.tick.call(|ticker| ticker.ticks()).await.unwrap_or(self.last_ticks);
-        std::mem::replace(&mut self.last_ticks, ticks) != ticks
+    /// The ticks so far, if the control thread answers.
+    pub async fn ticks(&self) -> Option<u64> {
+        self.threads.report().await.ok().map(|report| report.ticks)
     }
 
     pub async fn stop(mut self) {
         // A pinned program stays attached, and need not wait for its lease to lapse.
-        let _ = self.tick.call(Ticker::stop).await;
-        if self.pins.is_some() {
-            self.reflection.leave_on();
-            log::info!("stopping; the pinned program stays attached and admits everything");
-        } else {
-            drop(self.links);
-            log::info!("detached");
-        }
+        let _ = self.command(Command::Stop).await;
+        self.installation.leave();
     }
 }

@@ -1,15 +1,20 @@
 //! The BPF programs and their maps. Nothing else uses aya.
 
-mod dials;
+mod connections;
+mod counters;
+mod gates;
 mod layout;
 mod link;
 pub mod marking;
 mod object;
+mod per_cpu;
 mod pins;
 mod program;
 mod sys;
 
-pub use dials::{Dials, OpenTiers};
+pub use connections::{OpenTiers, Samples};
+pub use counters::Counters;
+pub use gates::Gates;
 pub use link::{Link, explain_conflict, is_ours};
 pub use object::FLOOR;
 pub use pins::{Pins, detach, is_on_bpffs};

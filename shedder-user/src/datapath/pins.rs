@@ -15,7 +15,7 @@ use aya::maps::{Array, IterableMap, Map, MapData};
 use shedder_common::{MAX_SERVICES, counters::LAYOUT_VERSION};
 
 use super::{
-    dials::Dials,
+    Counters,
     layout::{COUNTER_MAPS, NAMES, Name},
     link::Link,
     sys,
@@ -98,7 +98,7 @@ impl Pins {
     }
 
     /// Pins the counters in place of any in another layout. Call it once the program is attached.
-    pub fn keep_counters(&mut self, dials: &Dials) -> Result<()> {
+    pub fn keep_counters(&mut self, counters: &Counters) -> Result<()> {
         let current = self.layout_directory();
         for stale in self.entries(LAYOUT_PREFIX)? {
             if self.names.is_none() || stale != current {
@@ -111,7 +111,7 @@ impl Pins {
         }
         if self.names.is_none() {
             fs::create_dir(&current)?;
-            dials.pin_counters(&current)?;
+            counters.pin_in(&current)?;
             let names = Array::create(NAMES.entries as u32, 0)?;
             sys::pin(IterableMap::<u32, Name>::map(&names).fd(), &current.join(NAMES.name))?;
             self.names = Some(names);

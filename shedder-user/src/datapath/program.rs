@@ -11,7 +11,7 @@ use aya::{
 use shedder_common::{flow::Keys, maps::Settings, rules::Rules};
 
 use super::{
-    dials::{Dials, OpenTiers},
+    Counters, Gates, OpenTiers, Samples,
     object::{ADMISSION, CLOCK_PROGRAM, PROGRAM, Plain, take_map},
     pins::Pins,
     sys,
@@ -39,7 +39,9 @@ pub struct Staged {
 /// All that a load gives, in the parts that different threads use.
 pub struct Loaded {
     pub program: Program,
-    pub dials: Dials,
+    pub gates: Gates,
+    pub counters: Counters,
+    pub samples: Samples,
     pub open_tiers: OpenTiers,
     /// Present if debug lines are logged.
     pub debug_log: Option<DebugLog>,
@@ -79,13 +81,16 @@ impl Program {
             keys: Keys::from_random(secret),
         };
         let debug_log = debug.then(|| DebugLog::init(&mut ebpf)).transpose()?;
-        let dials = Dials::new(&mut ebpf)?;
+        let (gates, counters, samples) =
+            (Gates::new(&mut ebpf)?, Counters::new(&mut ebpf)?, Samples::new(&mut ebpf)?);
         let open_tiers = OpenTiers::new(&mut ebpf, settings.keys)?;
         let rules = [take_map(&mut ebpf, ".bss.rules0")?, take_map(&mut ebpf, ".bss.rules1")?];
         let settings_map = take_map(&mut ebpf, ".bss.settings")?;
         Ok(Loaded {
             program: Self { ebpf, rules, settings_map, settings, stagings: 0 },
-            dials,
+            gates,
+            counters,
+            samples,
             open_tiers,
             debug_log,
         })

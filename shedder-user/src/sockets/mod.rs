@@ -3,10 +3,12 @@
 mod diag;
 pub mod ethtool;
 pub mod interface;
+mod listeners;
 mod namespace;
 mod netlink;
 mod socket;
 
 pub use diag::Diag;
+pub use listeners::Listeners;
 pub use namespace::{Namespace, Namespaces};
-pub use socket::{Socket, SocketId, State, TcpInfo};
+pub use socket::{Socket, SocketId, State};

@@ -1,13 +1,16 @@
 //! A socket as sock_diag describes it.
 
 use std::{
+    mem::offset_of,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
 
 use bytemuck::{Pod, Zeroable};
+use linux_raw_sys::net::tcp_info;
 
 use super::netlink::{attributes, split};
+use crate::engine::observation::{Connection, ConnectionState, Exchange, Phase};
 
 pub(super) const INET_DIAG_INFO: u16 = 2;
 pub(super) const INET_DIAG_SKMEMINFO: u16 = 7;
@@ -60,9 +63,9 @@ pub struct SocketId {
     pub(super) raw: RawId,
 }
 
-impl SocketId {
-    /// Whichever socket takes packets from `peer` to `local` that arrive on `interface`.
-    pub fn of_packets(local: SocketAddr, peer: SocketAddr, interface: u32) -> Self {
+/// Whichever socket takes the connection's packets.
+impl From<Connection> for SocketId {
+    fn from(Connection { local, peer, interface }: Connection) -> Self {
         let octets = |address: SocketAddr| match address.ip() {
             IpAddr::V4(v4) => (u128::from(v4.to_bits()) << 96).to_be_bytes(),
             IpAddr::V6(v6) => v6.octets(),
@@ -72,7 +75,15 @@ impl SocketId {
             RawId { ports, addresses: [local, peer].map(octets), interface, cookie: NO_COOKIE };
         Self { family: FAMILIES[usize::from(local.is_ipv6())], raw }
     }
+}
 
+impl From<SocketId> for Connection {
+    fn from(id: SocketId) -> Self {
+        Self { local: id.local(), peer: id.peer(), interface: id.raw.interface }
+    }
+}
+
+impl SocketId {
     fn end(&self, side: usize) -> SocketAddr {
         let octets @ [a, b, c, d, ..] = self.raw.addresses[side];
         let ip =
@@ -99,31 +110,19 @@ impl SocketId {
     }
 }
 
-/// What `tcp_info` says about the exchange of data.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct TcpInfo {
-    pub since_data_sent: Duration,
-    pub since_data_received: Duration,
-    /// A FIN counts as one byte.
-    pub bytes_received: u64,
-    pub bytes_sent: u64,
-    pub data_segments_in: u32,
-    pub data_segments_out: u32,
-}
-
-impl TcpInfo {
-    fn parse(info: &[u8]) -> Option<Self> {
-        let word = |at: usize| Some(split::<u32>(info.get(at..)?)?.0);
-        let long = |at: usize| Some(split::<u64>(info.get(at..)?)?.0);
-        Some(Self {
-            since_data_sent: Duration::from_millis(word(44)?.into()),
-            since_data_received: Duration::from_millis(word(52)?.into()),
-            bytes_received: long(128)?,
-            data_segments_in: word(152)?,
-            data_segments_out: word(156)?,
-            bytes_sent: long(200)?,
-        })
-    }
+/// Reads a `tcp_info` field by field, since an older kernel's is shorter.
+fn exchange(info: &[u8]) -> Option<Exchange> {
+    let word = |at: usize| Some(split::<u32>(info.get(at..)?)?.0);
+    let long = |at: usize| Some(split::<u64>(info.get(at..)?)?.0);
+    let millis = |at: usize| Some(Duration::from_millis(word(at)?.into()));
+    Some(Exchange {
+        since_data_sent: millis(offset_of!(tcp_info, tcpi_last_data_sent))?,
+        since_data_received: millis(offset_of!(tcp_info, tcpi_last_data_recv))?,
+        bytes_received: long(offset_of!(tcp_info, tcpi_bytes_received))?,
+        data_segments_in: word(offset_of!(tcp_info, tcpi_data_segs_in))?,
+        data_segments_out: word(offset_of!(tcp_info, tcpi_data_segs_out))?,
+        bytes_sent: long(offset_of!(tcp_info, tcpi_bytes_sent))?,
+    })
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -139,10 +138,23 @@ pub struct Socket {
     pub inode: u32,
     /// The inode of the version 2 cgroup that the socket was made in.
     pub cgroup: Option<u64>,
-    pub info: Option<TcpInfo>,
+    pub info: Option<Exchange>,
 }
 
 impl Socket {
+    /// `None` once the server has closed it.
+    pub fn connection_state(&self) -> Option<ConnectionState> {
+        let phase = match self.state {
+            State::SynReceived => Phase::Handshaking,
+            State::Closed | State::Closing | State::Listen => return None,
+            _ if self.inode == 0 => Phase::Unaccepted,
+            State::CloseWait => Phase::HalfClosed,
+            State::Established => Phase::Open,
+        };
+        let exchange = self.info.unwrap_or_default();
+        Some(ConnectionState { phase, bytes_unread: self.queued, exchange })
+    }
+
     pub(super) fn parse(body: &[u8], tcp: bool) -> Option<Self> {
         let (Message { family, state, id, queues, inode, .. }, rest) = split(body)?;
         let named = [
@@ -165,7 +177,7 @@ impl Socket {
         };
         for (kind, value) in attributes(rest) {
             match kind {
-                INET_DIAG_INFO => socket.info = TcpInfo::parse(value),
+                INET_DIAG_INFO => socket.info = exchange(value),
                 INET_DIAG_SKMEMINFO => socket.room = split::<[u32; 2]>(value)?.0[1],
                 INET_DIAG_CGROUP_ID => socket.cgroup = split(value).map(|(id, _)| id),
                 _ => {}

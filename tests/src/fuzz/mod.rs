@@ -6,9 +6,9 @@ use fastrand::Rng;
 pub use packet::packet_seeds;
 use shedder::{
     config::{PortSpec, Source},
-    ctl::Request,
+    procfs::parse,
     rules::{Ids, compile},
-    signals::parse,
+    serve::ctl::Request,
 };
 
 use crate::packets;

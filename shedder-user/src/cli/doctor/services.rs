@@ -1,6 +1,6 @@
 //! Findings about the configured services: their listeners, signals and health checks.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use shedder_common::Tier;
@@ -9,9 +9,11 @@ use super::{Findings, cause_and_fix};
 use crate::{
     clock,
     config::{Config, Service, SignalKind, Source},
-    control::Traffic,
     daemon::forwarding_warning,
-    signals::{Host, Sensor, census::Counter, site::Locator},
+    discovery::{Locator, SocketTables},
+    engine::Engine,
+    observe::{CensusSubject, CensusTaker, Files, Finding, ResourceReader, Watcher, take_censuses},
+    procfs::Roots,
     text,
 };
 
@@ -74,43 +76,38 @@ fn health_checks(findings: &mut Findings, config: &Config, service: &Service) {
 }
 
 fn signals(findings: &mut Findings, services: &[Service]) {
-    let mut host = Host::default();
-    let prepare = |service| {
-        let (mut sensor, site) =
-            (Sensor::default(), Locator::default().locate(clock::now(), service, &mut host));
-        if let Ok(site) = &site {
-            sensor.take_census(
-                clock::now(),
-                Counter::default().count(service, site, &mut host, |_| {}),
-            );
-        }
-        sensor.relocate(site);
-        (service, sensor, Vec::new())
+    let (roots, mut tables) = (Roots::default(), SocketTables::default());
+    let prepare = |service: &Service| {
+        let scope = Locator::default().locate(clock::now(), service, &roots, &mut tables);
+        let (taker, mut watcher) = (&mut CensusTaker::default(), Watcher::default());
+        let subject = CensusSubject { service, scope: &scope, taker };
+        let found = take_censuses(vec![subject], &roots, &mut tables, |_, _| {});
+        found.into_iter().for_each(|(_, finding)| watcher.take(finding));
+        watcher.take(Finding::Scope(scope.clone()));
+        let engine = Engine::new(Arc::new(service.clone()), clock::coarse_step());
+        (scope, watcher, ResourceReader::default(), engine)
     };
-    let mut sensors: Vec<_> = services.iter().map(prepare).collect();
+    let mut subjects: Vec<_> = services.iter().map(prepare).collect();
     for _ in 0..READINGS {
         std::thread::sleep(Duration::from_millis(101));
-        let now = clock::now();
-        for (service, sensor, readings) in &mut sensors {
-            *readings = sensor.read(now, service, &Traffic::default(), &mut host);
+        let (now, mut files) = (clock::now(), Files::under(&roots));
+        for (service, (scope, watcher, reader, engine)) in services.iter().zip(&mut subjects) {
+            watcher.take(Finding::Resources(reader.read(now, service, scope, &mut files)));
+            engine.step(now, &watcher.observe(now, service, Default::default(), &mut tables));
         }
     }
-    for (service, sensor, readings) in sensors {
+    for (service, (scope, _, _, engine)) in services.iter().zip(subjects) {
         let subject = format!("service {}", service.name);
-        if let Some(site) =
-            sensor.site().filter(|_| service.has_signal(|kind| *kind == SignalKind::Queue))
+        if let Some(scope) =
+            scope.ok().filter(|_| service.has_signal(|kind| *kind == SignalKind::Queue))
         {
-            listeners(
-                findings,
-                &subject,
-                service,
-                &host.doors(clock::now(), service, site).unwrap_or_default(),
-            );
-            findings.ok(&subject, &format!("signals are read for {}", site.describe()));
+            let endpoints = tables.endpoints(clock::now(), service, &scope).unwrap_or_default();
+            listeners(findings, &subject, service, &endpoints);
+            findings.ok(&subject, &format!("signals are read for {}", scope.describe()));
         }
-        for (signal, reading) in service.signals.iter().zip(readings) {
+        for (signal, value) in engine.summary(clock::now()).signals {
             let (name, unit) = (&signal.kind, signal.kind.unit());
-            match reading.value {
+            match value.map_err(|why| why.to_string()) {
                 Ok(value) => findings.ok(
                     &subject,
                     &format!(
@@ -136,10 +133,10 @@ fn listeners(
     findings: &mut Findings,
     subject: &str,
     service: &Service,
-    doors: &[crate::sockets::Socket],
+    endpoints: &[crate::sockets::Socket],
 ) {
     for spec in service.ports.iter().chain(&service.observe_ports) {
-        if doors.iter().any(|door| spec.covers(door.tcp, door.id.local().port())) {
+        if endpoints.iter().any(|endpoint| spec.covers(endpoint.tcp, endpoint.id.local().port())) {
             findings.ok(subject, &format!("something listens on {spec}"));
         } else {
             findings.warn(

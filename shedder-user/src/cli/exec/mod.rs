@@ -1,6 +1,6 @@
 //! `shedder exec`.
 
-mod cage;
+mod cgroup;
 mod user;
 
 use std::{
@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use cage::Cage;
+use cgroup::ExecCgroup;
 use rustix::process::{Pid, Signal, kill_process};
 use shedder_common::Tier;
 use tokio::{
@@ -66,15 +66,15 @@ impl Exec {
     async fn supervise(&self) -> Result<io::Result<ExitStatus>> {
         let mut signals = forward_signals()?;
         let user = User::choose(self.user.as_deref())?;
-        let cage = Cage::create()?;
-        let mut marking = Marking::load(cage.id()?, self.tier)?;
+        let cgroup = ExecCgroup::create()?;
+        let mut marking = Marking::load(cgroup.id()?, self.tier)?;
         let changes = interface::Changes::subscribe()?;
         cover_all(&mut marking)?;
         logging::start_writer();
 
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]);
-        cage.enter_before_exec(&mut command)?;
+        cgroup.enter_before_exec(&mut command)?;
         if let Some(user) = user {
             user.become_before_exec(&mut command);
         }
@@ -94,10 +94,10 @@ impl Exec {
             }
         };
         // What the command left running stays marked for as long as it runs.
-        while cage.is_occupied() {
+        while cgroup.is_occupied() {
             tokio::select! {
                 () = tokio::time::sleep(std::time::Duration::from_millis(50)) => {}
-                Some(signal) = signals.recv() => cage.signal_all(signal),
+                Some(signal) = signals.recv() => cgroup.signal_all(signal),
                 _ = changes.next() => cover_all(&mut marking).unwrap_or_else(|error| log::warn!("{error:#}")),
             }
         }

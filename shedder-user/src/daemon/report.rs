@@ -1,0 +1,147 @@
+//! Putting the status together, from the threads' reports and the kernel's counters.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use shedder_common::{Tier, classify::Marking, counters::ServiceCounters};
+
+use super::{
+    plan::Slot,
+    threads::{ControlReport, Notes, ServiceReport, Threads},
+};
+use crate::{
+    clock,
+    datapath::Counters,
+    engine::TICK,
+    status::{
+        self, Event, Health, Marks, OverrideStatus, Replies, ServiceStatus, SignalStatus, Status,
+        TierStatus,
+    },
+};
+
+struct Reports {
+    at: Duration,
+    control: ControlReport,
+    notes: Vec<(Slot, Notes)>,
+}
+
+/// Asks the threads at most once a tick, so that no number of scrapes can load them.
+#[derive(Default)]
+pub struct Reporter(Option<Reports>);
+
+impl Reporter {
+    /// To be called when what the threads last said may no longer hold.
+    pub fn forget(&mut self) {
+        self.0 = None;
+    }
+
+    /// The parts of the status that are about services and ticks.
+    pub async fn status(&mut self, threads: &Threads, counters: &Counters) -> Result<Status> {
+        let now = clock::now();
+        let reports = match self.0.take().filter(|reports| now < reports.at + TICK) {
+            Some(fresh) => fresh,
+            None => {
+                Reports { at: now, control: threads.report().await?, notes: threads.notes().await? }
+            }
+        };
+        let Reports { control, notes, .. } = self.0.insert(reports);
+        let none = Notes::default();
+        let service = |report: &ServiceReport| {
+            let notes = notes.iter().find(|(slot, _)| slot.is(&report.slot));
+            Ok(service(
+                now,
+                report,
+                notes.map_or(&none, |it| &it.1),
+                &counters.service(report.slot.id)?,
+            ))
+        };
+        let services: Vec<_> = control.services.iter().map(service).collect::<Result<_>>()?;
+        let warnings = services.iter().flat_map(|service| {
+            service.warnings.iter().map(|warning| format!("service {}: {warning}", service.name))
+        });
+        Ok(Status {
+            warnings: warnings.collect(),
+            services,
+            unparsed: counters.unparsed()?,
+            ticks: control.ticks,
+            late_ticks: control.late_ticks,
+            tick_cpu_seconds: control.cpu_time.as_secs_f64(),
+            ..Status::default()
+        })
+    }
+}
+
+fn service(
+    now: Duration,
+    report: &ServiceReport,
+    Notes { scope, most_shed, closed }: &Notes,
+    counters: &ServiceCounters,
+) -> ServiceStatus {
+    let (config, summary) = (&report.slot.service, &report.summary);
+    let signals = summary.signals.iter().map(|(signal, value)| SignalStatus {
+        name: signal.kind.to_string(),
+        value: value.as_ref().ok().copied(),
+        limit: signal.limit,
+        unit: signal.kind.unit(),
+        state: if value.is_ok() { Health::Ok } else { Health::Unknown },
+        reason: value.as_ref().err().map(ToString::to_string),
+    });
+    let tiers = Tier::ALL.into_iter().zip(counters.tiers).map(|(tier, counts)| TierStatus {
+        tier,
+        admitted: counts.admitted,
+        shed: counts.shed,
+        would_shed: counts.would_shed,
+        retries: counts.retries,
+        retries_admitted: counts.retries_admitted,
+        evicted: closed.evicted[tier.index()],
+        would_evict: closed.would_evict[tier.index()],
+    });
+    let change = |(at, event): &(_, crate::engine::Event)| Event {
+        at: status::timestamp(*at),
+        message: event.to_string(),
+    };
+    ServiceStatus {
+        name: config.name.clone(),
+        ports: config.ports.iter().map(ToString::to_string).collect(),
+        law: config.law.to_string(),
+        shedding: summary.shedding,
+        keep_tier: summary.keep as u8,
+        since: status::timestamp(report.since),
+        dry_run: config.dry_run,
+        overridden: report.overridden.map(|(keep, until)| OverrideStatus {
+            keep_tier: keep as u8,
+            until: status::timestamp(until.shown),
+            remaining_seconds: until.at.saturating_sub(now).as_secs_f64(),
+        }),
+        pressure: summary.pressure,
+        deciding_signal: summary.cause.signal.as_ref().map(|(signal, _)| signal.kind.to_string()),
+        decided_by: summary.cause.authority.name().into(),
+        cause: summary.cause.to_string(),
+        admit_rate: summary.rate.map(|rate| rate.0),
+        capacity: summary.capacity.map(|rate| rate.0),
+        p0_overload: summary.p0_overload,
+        scope: scope.clone(),
+        signals: signals.collect(),
+        tiers: tiers.collect(),
+        exempt: counters.exempt,
+        marks: Marks {
+            trusted: counters.markings[Marking::Trusted as usize],
+            missing: counters.markings[Marking::Missing as usize],
+            ignored: counters.markings[Marking::Ignored as usize],
+        },
+        replies: Replies {
+            reset: counters.resets,
+            http_503: counters.responses_503,
+            dropped: counters.replies_dropped,
+            failed: counters.replies_failed,
+        },
+        most_shed: most_shed.clone(),
+        decisions: report.changes.iter().map(change).collect(),
+        warnings: summary
+            .warnings
+            .iter()
+            .map(ToString::to_string)
+            .chain(closed.failure.clone())
+            .collect(),
+    }
+}

@@ -1,0 +1,243 @@
+//! The control thread: a finished observation in, a leased gate out.
+//!
+//! It runs at real-time priority, so it reads no file or socket and waits on no other thread.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        mpsc::{Receiver, RecvTimeoutError, SyncSender},
+    },
+    time::{Duration, SystemTime},
+};
+
+use shedder_common::{Tier, gate::LEASE, rules::ServiceId};
+
+use super::{
+    messages::{Command, ControlReport, News, Round, ServiceReport, ToControl, ToDiscovery},
+    services::PerService,
+};
+use crate::{
+    clock::{self, Deadline},
+    daemon::plan::Slot,
+    datapath::Gates,
+    engine::{Engine, Event, Output, Override, TICK},
+    observe::Finding,
+};
+
+const CHANGES_KEPT: usize = 16;
+/// With no observation for this long, overrides are renewed without one.
+const LONGEST_SLEEP: Duration = Duration::from_nanos(LEASE / 8);
+
+struct Controlled {
+    engine: Engine,
+    overridden: Option<(Tier, Deadline)>,
+    since: SystemTime,
+    changes: Arc<VecDeque<(SystemTime, Event)>>,
+}
+
+impl Controlled {
+    fn set_override(&mut self, wanted: Option<(Tier, Deadline)>) {
+        self.overridden = wanted;
+        self.engine.set_override(wanted.map(|(keep, until)| Override { keep, until: until.at }));
+    }
+
+    fn announce(&mut self, event: Event) {
+        let is_good_news = matches!(event, Event::Changed { .. } | Event::SignalBack(_));
+        let level = if is_good_news { log::Level::Info } else { log::Level::Warn };
+        log::log!(level, "service {}: {event}", self.engine.service().name);
+        if matches!(event, Event::Changed { .. }) {
+            self.since = SystemTime::now();
+            let changes = Arc::make_mut(&mut self.changes);
+            changes.drain(..changes.len().saturating_sub(CHANGES_KEPT - 1));
+            changes.push_back((self.since, event));
+        }
+    }
+}
+
+/// Where outputs go. A message that finds its queue full is dropped: the engine will ask again.
+pub struct Outlets {
+    pub gates: Gates,
+    pub observer: SyncSender<(Slot, News)>,
+    pub discovery: SyncSender<ToDiscovery>,
+}
+
+impl Outlets {
+    fn carry_out(&mut self, now: Duration, slot: &Slot, state: &mut Controlled, output: Output) {
+        // A gate that cannot be renewed lapses, which admits everything.
+        if let Some(gate) = output.gate
+            && let Err(error) = self.gates.set(slot.id, gate.keep, gate.meter)
+        {
+            log::error!("service {}: {error:#}", slot.service.name);
+        }
+        if let Some(order) = output.evictions {
+            let order = ToDiscovery::Evict { slot: slot.clone(), order, given_at: now };
+            let _ = self.discovery.try_send(order);
+        }
+        if !output.probes.is_empty() {
+            let probes = News::Found(Finding::Probes(output.probes));
+            let _ = self.observer.try_send((slot.clone(), probes));
+        }
+        output.events.into_iter().for_each(|event| state.announce(event));
+    }
+
+    fn open(&mut self, ids: impl IntoIterator<Item = ServiceId>) {
+        // If this fails, the lease lapses.
+        ids.into_iter().for_each(|id| _ = self.gates.open(id));
+    }
+}
+
+/// Counts the ticks that were made, and those that were late or never made.
+#[derive(Default)]
+struct Punctuality {
+    last: Option<Duration>,
+    ticks: u64,
+    late: u64,
+}
+
+impl Punctuality {
+    fn count(&mut self, now: Duration) {
+        let gap = now - self.last.replace(now).unwrap_or(now);
+        self.ticks += 1;
+        self.late += (gap.as_nanos() / TICK.as_nanos()).saturating_sub(1) as u64;
+    }
+}
+
+pub struct Control {
+    outlets: Outlets,
+    services: PerService<Controlled>,
+    paused: bool,
+    /// The override of all services, for those that a reload adds.
+    overall: Option<(Tier, Deadline)>,
+    held_open: Vec<ServiceId>,
+    punctuality: Punctuality,
+    enforced_at: Duration,
+}
+
+impl Control {
+    pub fn new(outlets: Outlets) -> Self {
+        Self {
+            outlets,
+            services: PerService::default(),
+            paused: false,
+            overall: None,
+            held_open: Vec::new(),
+            punctuality: Punctuality::default(),
+            enforced_at: Duration::ZERO,
+        }
+    }
+
+    pub fn run(mut self, inbox: &Receiver<ToControl>) {
+        loop {
+            match inbox.recv_timeout(LONGEST_SLEEP) {
+                Ok(ToControl::Observed(round)) => self.step(&round),
+                Ok(ToControl::Command(command, done)) => {
+                    self.obey(command);
+                    self.enforce();
+                    let _ = done.send(());
+                }
+                Ok(ToControl::Describe(reply)) => _ = reply.send(self.describe()),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            if clock::now() >= self.enforced_at + LONGEST_SLEEP {
+                self.enforce();
+            }
+        }
+    }
+
+    fn step(&mut self, round: &Round) {
+        for (slot, observation) in &round.observations {
+            if let Some(state) = self.services.get(slot)
+                && !self.held_open.contains(&slot.id)
+            {
+                let output = state.engine.step(round.at, observation);
+                self.outlets.carry_out(round.at, slot, state, output);
+            }
+        }
+        self.enforced_at = clock::now();
+        self.punctuality.count(self.enforced_at);
+    }
+
+    fn enforce(&mut self) {
+        let now = clock::now();
+        for (slot, state) in &mut self.services.0 {
+            if !self.held_open.contains(&slot.id) {
+                state.engine.set_paused(self.paused);
+                let output = state.engine.enforce(now);
+                self.outlets.carry_out(now, slot, state, output);
+            }
+        }
+        self.enforced_at = now;
+    }
+
+    fn each(&mut self, service: Option<ServiceId>) -> impl Iterator<Item = &mut Controlled> {
+        let all = self.services.0.iter_mut();
+        all.filter(move |(slot, _)| service.is_none_or(|id| id == slot.id)).map(|(_, state)| state)
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Configure(plan) => {
+                let gone = self.services.configure(&plan, |slot| {
+                    let engine = Engine::new(slot.service.clone(), clock::coarse_step());
+                    let (since, changes) = (SystemTime::now(), Arc::default());
+                    let mut state = Controlled { engine, overridden: None, since, changes };
+                    state.set_override(self.overall);
+                    state
+                });
+                for (slot, state) in &mut self.services.0 {
+                    state.engine.reconfigure(slot.service.clone());
+                }
+                self.outlets.open(gone);
+                self.held_open.clear();
+            }
+            Command::HoldOpen(ids) => {
+                self.outlets.open(ids.iter().copied());
+                self.held_open = ids;
+            }
+            Command::Override { service, wanted } => {
+                self.each(service).for_each(|state| state.set_override(wanted));
+                if service.is_none() {
+                    self.overall = wanted;
+                }
+            }
+            Command::Pause(paused) => self.paused = paused,
+            Command::Report { service, name, value, expires } => {
+                self.each(service).for_each(|state| state.engine.report(&name, value, expires));
+            }
+            Command::Stop => self.outlets.open(self.services.0.drain(..).map(|(slot, _)| slot.id)),
+        }
+    }
+
+    fn describe(&self) -> ControlReport {
+        let now = clock::now();
+        let describe = |(slot, state): &(Slot, Controlled)| ServiceReport {
+            slot: slot.clone(),
+            summary: state.engine.summary(now),
+            overridden: state.overridden.filter(|(_, until)| now < until.at),
+            since: state.since,
+            changes: state.changes.clone(),
+        };
+        ControlReport {
+            services: self.services.0.iter().map(describe).collect(),
+            ticks: self.punctuality.ticks,
+            late_ticks: self.punctuality.late,
+            cpu_time: clock::thread_cpu(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_tick_that_a_delay_swallows_is_late() {
+        let mut punctuality = Punctuality::default();
+        [0, 20, 59, 100, 300]
+            .into_iter()
+            .for_each(|at| punctuality.count(Duration::from_millis(at)));
+        assert_eq!((punctuality.ticks, punctuality.late), (5, 1 + 9));
+    }
+}

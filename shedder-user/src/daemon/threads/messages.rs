@@ -1,0 +1,101 @@
+//! What the threads say to each other.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use shedder_common::{Tier, rules::ServiceId};
+use tokio::sync::oneshot;
+
+use crate::{
+    clock::Deadline,
+    daemon::{
+        evict::Closed,
+        plan::{Plan, Slot},
+    },
+    discovery::ServiceScope,
+    engine::{Event, EvictionOrder, Known, Observation, Summary},
+    observe::Finding,
+    status::ShedSource,
+};
+
+/// What the supervisor asks of the control thread. `service` is `None` for all.
+pub enum Command {
+    Configure(Plan),
+    /// Keeps these gates open until the next `HoldOpen` or `Configure`.
+    HoldOpen(Vec<ServiceId>),
+    Override {
+        service: Option<ServiceId>,
+        wanted: Option<(Tier, Deadline)>,
+    },
+    Pause(bool),
+    Report {
+        service: Option<ServiceId>,
+        name: String,
+        value: f64,
+        expires: Duration,
+    },
+    /// Opens every gate and controls nothing from then on.
+    Stop,
+}
+
+pub enum ToControl {
+    Observed(Round),
+    /// Answered once it is in force.
+    Command(Command, oneshot::Sender<()>),
+    Describe(oneshot::Sender<ControlReport>),
+}
+
+/// One tick's observations.
+pub struct Round {
+    pub at: Duration,
+    pub observations: Vec<(Slot, Observation)>,
+}
+
+pub struct ControlReport {
+    pub services: Vec<ServiceReport>,
+    pub ticks: u64,
+    pub late_ticks: u64,
+    pub cpu_time: Duration,
+}
+
+pub struct ServiceReport {
+    pub slot: Slot,
+    pub summary: Summary,
+    pub overridden: Option<(Tier, Deadline)>,
+    /// When the keep-tier or `shedding` last changed.
+    pub since: SystemTime,
+    pub changes: Arc<VecDeque<(SystemTime, Event)>>,
+}
+
+/// What wakes the observer.
+pub enum ToObserver {
+    Configure(Plan),
+    Describe(oneshot::Sender<Vec<(Slot, Notes)>>),
+}
+
+/// What waits for the observer's next tick.
+pub enum News {
+    Found(Finding),
+    Closed(Closed),
+}
+
+/// What `status` says of a service that the engine has no use for.
+#[derive(Default)]
+pub struct Notes {
+    pub scope: Option<String>,
+    pub most_shed: Vec<ShedSource>,
+    pub closed: Closed,
+}
+
+pub enum ToDiscovery {
+    Configure(Plan),
+    Evict { slot: Slot, order: EvictionOrder, given_at: Duration },
+}
+
+pub enum ToResources {
+    Configure(Plan),
+    Scope(Slot, Known<ServiceScope>),
+}

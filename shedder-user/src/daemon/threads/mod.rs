@@ -1,0 +1,20 @@
+//! The daemon's threads. Each owns its state, and they pass typed messages.
+//!
+//! ```text
+//! discovery ─ scopes ─► resources ─┐ findings
+//!     ▲    └───────────────────────┴─► observer ─ observations ─► control ─► gates
+//!     └────────── evictions ──────────────▲─────── probes ──────────┘
+//! ```
+
+mod control;
+mod discovery;
+mod messages;
+mod observer;
+mod pace;
+mod priority;
+mod resources;
+mod services;
+mod start;
+
+pub use messages::{Command, ControlReport, Notes, ServiceReport};
+pub use start::Threads;

@@ -1,0 +1,42 @@
+//! Writing the leased keep-tier and token bucket that the program consults.
+
+use anyhow::{Context, Result};
+use aya::{Ebpf, programs::ProgramFd};
+use bytemuck::Zeroable;
+use shedder_common::{
+    Tier,
+    gate::{Gate, Meter},
+    rules::ServiceId,
+};
+
+use super::{object::CLOCK_PROGRAM, per_cpu::PerCpu, sys};
+
+pub struct Gates {
+    gates: PerCpu<Gate>,
+    clock: ProgramFd,
+}
+
+impl Gates {
+    pub(super) fn new(ebpf: &mut Ebpf) -> Result<Self> {
+        Ok(Self {
+            gates: PerCpu::take(ebpf, "KEEP_TIER")?,
+            clock: ebpf.program(CLOCK_PROGRAM).context("no clock program")?.fd()?.try_clone()?,
+        })
+    }
+
+    /// The time on the XDP program's clock.
+    fn now(&self) -> Result<u64> {
+        let mut frame = [0; 16];
+        sys::test_run(&self.clock, &[0; 16], &mut frame, 1)?;
+        Ok(bytemuck::pod_read_unaligned(&frame[..8]))
+    }
+
+    /// Writes a service's keep-tier and bucket for every CPU, under a fresh lease.
+    pub fn set(&mut self, service: ServiceId, keep: Tier, meter: Meter) -> Result<()> {
+        self.gates.set_all(service.index(), Gate::leased(self.now()?, keep, meter))
+    }
+
+    pub fn open(&mut self, service: ServiceId) -> Result<()> {
+        self.gates.set_all(service.index(), Gate::zeroed())
+    }
+}

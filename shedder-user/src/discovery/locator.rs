@@ -1,0 +1,153 @@
+//! Finding where a service runs, from its `cgroup` or from who holds its listeners.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use super::{ServiceScope, SocketTables, Usage};
+use crate::{
+    config::Service,
+    engine::Known,
+    procfs::{
+        Roots,
+        cgroup::{self, Hierarchies},
+        parse, process, read,
+    },
+    sockets::Namespace,
+};
+
+/// Processes whose CPU clocks are read one by one. Beyond this only a cgroup's total will do.
+const MAX_CLOCKS: usize = 256;
+/// How often the listeners' processes are searched for again, to find new workers.
+const SEARCH_PERIOD: Duration = Duration::from_secs(30);
+
+/// Finds one service's scope, remembering what is costly to find.
+#[derive(Default)]
+pub struct Locator {
+    /// The listeners that were last searched for, and the processes found.
+    inodes: Vec<u32>,
+    holders: Vec<u32>,
+    /// Their cgroup, if the processes could not be seen.
+    cgroup: Option<PathBuf>,
+    next_search: Duration,
+}
+
+impl Locator {
+    pub fn locate(
+        &mut self,
+        now: Duration,
+        service: &Service,
+        roots: &Roots,
+        tables: &mut SocketTables,
+    ) -> Known<ServiceScope> {
+        let hierarchies = Hierarchies::under(&roots.cgroup);
+        if let Some(pattern) = &service.cgroup {
+            return in_cgroups(pattern, &hierarchies, roots);
+        }
+        let endpoints =
+            tables.endpoints(now, service, &ServiceScope::default()).unwrap_or_default();
+        let proc = &roots.proc;
+        let inodes: Vec<_> = endpoints.iter().map(|endpoint| endpoint.inode).collect();
+        let has_exited = |pid: &u32| !proc.join(pid.to_string()).exists();
+        if inodes != self.inodes || now >= self.next_search || self.holders.iter().any(has_exited) {
+            self.holders =
+                if inodes.is_empty() { Vec::new() } else { process::holding(proc, &inodes) };
+            let by_id =
+                || cgroup::named_by_id(hierarchies.unified.as_ref()?, endpoints.first()?.cgroup?);
+            self.cgroup =
+                self.holders.is_empty().then(by_id).flatten().filter(|name| !is_root(name));
+            (self.inodes, self.next_search) = (inodes, now + SEARCH_PERIOD);
+        }
+        // A socket unit's cgroup is empty, and says nothing of the service.
+        let by_cgroup = self.cgroup.as_ref().and_then(|name| {
+            in_cgroups(&glob::Pattern::escape(&name.to_string_lossy()), &hierarchies, roots).ok()
+        });
+        Ok(match by_cgroup.filter(|scope| !scope.pids.is_empty()) {
+            Some(scope) => ServiceScope { namespace: Namespace::Own, ..scope },
+            None => of_processes(self.holders.clone(), &hierarchies, proc),
+        })
+    }
+}
+
+fn is_root(name: &Path) -> bool {
+    name.as_os_str().is_empty()
+}
+
+fn clocks(pids: &[u32]) -> Vec<Usage> {
+    if pids.len() > MAX_CLOCKS {
+        Vec::new()
+    } else {
+        pids.iter().copied().map(Usage::Process).collect()
+    }
+}
+
+/// The sum of the quotas on these cgroups, if every one has one.
+fn quota(names: &[PathBuf], pids: &[u32], hierarchies: &Hierarchies) -> Option<(f64, Vec<Usage>)> {
+    let quotas: BTreeMap<_, _> =
+        names.iter().map(|name| hierarchies.quota(name)).collect::<Option<_>>()?;
+    let files: Option<Vec<_>> =
+        quotas.keys().map(|name| hierarchies.usage_file(name).map(Usage::File)).collect();
+    (!quotas.is_empty()).then(|| (quotas.values().sum(), files.unwrap_or_else(|| clocks(pids))))
+}
+
+fn of_processes(pids: Vec<u32>, hierarchies: &Hierarchies, proc: &Path) -> ServiceScope {
+    let memberships: Vec<_> =
+        pids.iter().filter_map(|pid| read(&proc.join(format!("{pid}/cgroup"))).ok()).collect();
+    let names_in = |controller| -> Vec<PathBuf> {
+        let names = memberships.iter().filter_map(|text| parse::membership(text, controller));
+        names.map(PathBuf::from).collect::<BTreeSet<_>>().into_iter().collect()
+    };
+    let unified = names_in("");
+    let pressure_cgroups = match &hierarchies.unified {
+        Some(root) if !unified.iter().any(|name| is_root(name)) => {
+            unified.iter().map(|name| root.join(name)).filter(|path| path.exists()).collect()
+        }
+        _ => Vec::new(),
+    };
+    ServiceScope {
+        namespace: Namespace::Own,
+        cpus: process::allowed_cpus(&pids),
+        usage: clocks(&pids),
+        quota: quota(
+            &if hierarchies.cpu.is_some() { names_in("cpu") } else { unified },
+            &pids,
+            hierarchies,
+        ),
+        pressure_cgroups,
+        pids,
+    }
+}
+
+fn in_cgroups(pattern: &str, hierarchies: &Hierarchies, roots: &Roots) -> Known<ServiceScope> {
+    let matches = hierarchies.all().map(|root| (root, cgroup::matching(root, pattern)));
+    let found: Vec<(&PathBuf, _)> = matches.filter(|(_, names)| !names.is_empty()).collect();
+    let Some((_, names)) = found.first() else {
+        return Err(
+            format!("no cgroup matches {pattern:?} under {}", roots.cgroup.display()).into()
+        );
+    };
+    let directories =
+        found.iter().flat_map(|(root, names)| names.iter().map(|name| root.join(name)));
+    let pids: BTreeSet<_> =
+        directories.flat_map(|directory| cgroup::processes(&directory)).collect();
+    let pids: Vec<_> = pids.into_iter().collect();
+
+    let namespaces =
+        pids.iter().map(|pid| Namespace::of_process(&roots.proc.join(pid.to_string())));
+    let files: Option<_> =
+        names.iter().map(|name| hierarchies.usage_file(name).map(Usage::File)).collect();
+    let by_processes = of_processes(pids.clone(), hierarchies, &roots.proc);
+    let in_unified = found.iter().find(|(root, _)| Some(*root) == hierarchies.unified.as_ref());
+    Ok(ServiceScope {
+        namespace: namespaces.flatten().next().unwrap_or_default(),
+        usage: files.unwrap_or(by_processes.usage),
+        quota: quota(names, &pids, hierarchies).or(by_processes.quota),
+        pressure_cgroups: in_unified.map_or(by_processes.pressure_cgroups, |(root, names)| {
+            names.iter().filter(|name| !is_root(name)).map(|name| root.join(name)).collect()
+        }),
+        cpus: by_processes.cpus,
+        pids,
+    })
+}

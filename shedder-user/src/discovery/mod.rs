@@ -1,0 +1,9 @@
+//! Where services live: their listeners, processes, cgroups and network namespaces.
+
+mod locator;
+mod scope;
+mod tables;
+
+pub use locator::Locator;
+pub use scope::{ServiceScope, Usage};
+pub use tables::SocketTables;

@@ -1,0 +1,121 @@
+//! The `cpu` signal: the busy share of the CPUs, or of the quota, that a service may use.
+
+use std::{collections::VecDeque, time::Duration};
+
+use crate::engine::{
+    Known, Unknown,
+    observation::CpuTotals,
+    tuning::{CPU_EXHAUSTED, CPU_INTERVALS, CPU_OWN_SHARE, CPU_STALE},
+};
+
+/// Seconds within an interval.
+#[derive(Clone, Copy, Default)]
+struct Interval {
+    wall: f64,
+    tasks: f64,
+    busy: f64,
+    idle: f64,
+    own: f64,
+    quota: f64,
+}
+
+impl Interval {
+    fn between(
+        (then, old): (Duration, CpuTotals),
+        (now, new): (Duration, CpuTotals),
+    ) -> Option<Self> {
+        let [tasks, busy, idle] = [new.tasks - old.tasks, new.busy - old.busy, new.idle - old.idle];
+        if new.summed.cpus != old.summed.cpus
+            || tasks < 0.0
+            || busy < 0.0
+            || idle < 0.0
+            || busy + idle <= 0.0
+        {
+            return None;
+        }
+        // A process that came or went moves the sums by all that it ever used.
+        let grown = |new_sum: f64, old_sum: f64| {
+            if new.summed == old.summed { (new_sum - old_sum).max(0.0) } else { 0.0 }
+        };
+        let (own, quota) = (grown(new.own, old.own), grown(new.quota, old.quota));
+        Some(Self { wall: (now - then).as_secs_f64(), tasks, busy, idle, own, quota })
+    }
+
+    fn plus(self, other: &Self) -> Self {
+        Self {
+            wall: self.wall + other.wall,
+            tasks: self.tasks + other.tasks,
+            busy: self.busy + other.busy,
+            idle: self.idle + other.idle,
+            own: self.own + other.own,
+            quota: self.quota + other.quota,
+        }
+    }
+
+    fn shares(&self) -> (f64, f64) {
+        (self.busy / (self.busy + self.idle), (self.quota / self.wall).min(1.0))
+    }
+}
+
+pub struct CpuMeter {
+    last: Known<(Duration, CpuTotals)>,
+    intervals: VecDeque<Interval>,
+    advanced_at: Duration,
+}
+
+impl Default for CpuMeter {
+    fn default() -> Self {
+        Self {
+            last: Err(Unknown::Pending),
+            intervals: VecDeque::new(),
+            advanced_at: Duration::ZERO,
+        }
+    }
+}
+
+impl CpuMeter {
+    pub fn observe(&mut self, now: Duration, totals: &Option<Known<CpuTotals>>) {
+        let totals = totals.clone().unwrap_or(Err(Unknown::Pending));
+        match (&self.last, &totals) {
+            (Ok(old), Ok(new)) => match Interval::between(*old, (now, *new)) {
+                Some(interval) => {
+                    self.intervals.push_front(interval);
+                    self.intervals.truncate(CPU_INTERVALS);
+                    self.advanced_at = now;
+                }
+                None if (now - self.advanced_at).as_secs_f64() > CPU_STALE => {
+                    self.intervals.clear()
+                }
+                None => {}
+            },
+            _ => (self.intervals, self.advanced_at) = (VecDeque::new(), now),
+        }
+        self.last = totals.map(|totals| (now, totals));
+    }
+
+    fn window(&self) -> Option<Interval> {
+        (self.intervals.len() == CPU_INTERVALS)
+            .then(|| self.intervals.iter().fold(Interval::default(), Interval::plus))
+    }
+
+    pub fn share(&self) -> Known<f64> {
+        let (read_at, _) = self.last.as_ref().map_err(Clone::clone)?;
+        match self.window().map(|window| window.shares()) {
+            Some((cpus, quota)) => Ok(cpus.max(quota)),
+            None if (*read_at - self.advanced_at).as_secs_f64() > CPU_STALE => {
+                Err("the CPU counters are not advancing".into())
+            }
+            None => Err(Unknown::Pending),
+        }
+    }
+
+    /// Whether the service itself, rather than a neighbour, has taken the CPU up to `limit`.
+    pub fn is_exhausted_by_service(&self, limit: f64) -> bool {
+        // The newest interval alone sees a spike soonest.
+        self.intervals.front().into_iter().chain(&self.window()).any(|interval| {
+            let (cpus, quota) = interval.shares();
+            quota >= CPU_EXHAUSTED * limit
+                || cpus >= CPU_EXHAUSTED * limit && interval.own >= CPU_OWN_SHARE * interval.tasks
+        })
+    }
+}

@@ -1,0 +1,309 @@
+//! Probing a bounded sample of connections, to see where their requests wait.
+//!
+//! Each stands for the connections that arrived with it, so their weights add up to the backlog.
+//! This shows the queue of a server that accepts at once, at a cost that does not grow with it.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::{
+    latency::{Conversation, Finished},
+    queue::Queue,
+};
+use crate::engine::{
+    TICK,
+    observation::{Connection, ConnectionState, Phase},
+    reading::{Backlog, Evidence},
+    tuning::*,
+};
+
+/// How far a connection's first request has got. Only the first is judged: later ones may wait
+/// behind a response that a slow client is still reading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Unaccepted,
+    /// Accepted, with nothing sent either way. The client's turn.
+    Silent,
+    /// The server has not read a byte of it.
+    Unread,
+    Unanswered,
+    Served,
+}
+
+impl Stage {
+    fn of(&ConnectionState { phase, bytes_unread, exchange }: &ConnectionState) -> Self {
+        match phase {
+            Phase::Handshaking => Self::Silent,
+            Phase::Unaccepted => Self::Unaccepted,
+            _ if exchange.bytes_sent > 0 => Self::Served,
+            Phase::HalfClosed if exchange.data_segments_in == 0 => Self::Served,
+            _ if exchange.data_segments_in == 0 => Self::Silent,
+            _ if u64::from(bytes_unread) >= exchange.bytes_received => Self::Unread,
+            _ => Self::Unanswered,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Subject {
+    id: Connection,
+    weight: f64,
+    born: Duration,
+    polled_at: Duration,
+    due_at: Duration,
+    stage: Stage,
+    /// Since when it has been the server's turn.
+    since: Duration,
+    conversation: Conversation,
+}
+
+impl Subject {
+    fn new(
+        id: Connection,
+        weight: f64,
+        born: Duration,
+        stage: Stage,
+        conversation: Conversation,
+    ) -> Self {
+        Self { id, weight, born, polled_at: born, due_at: born, stage, since: born, conversation }
+    }
+}
+
+#[derive(Default)]
+pub struct Probed {
+    /// In order of arrival.
+    new: Vec<Subject>,
+    /// Connections open for longer, probed only to time their requests.
+    open: Vec<Subject>,
+    /// When the last few connections to be read, and to be answered, had arrived.
+    passers: [VecDeque<Duration>; 2],
+    finished: Finished,
+    pub times_requests: bool,
+}
+
+impl Probed {
+    pub fn forget(&mut self) {
+        *self = Self { times_requests: self.times_requests, ..Self::default() };
+    }
+
+    /// Adds connections, each with when it arrived, that together stand for `arrivals`.
+    pub fn add_new(&mut self, sampled: &[(Connection, Duration)], arrivals: f64) {
+        let weight = arrivals / sampled.len() as f64;
+        self.new.extend(sampled.iter().map(|&(id, born)| {
+            Subject::new(id, weight, born, Stage::Unaccepted, Conversation::from_the_start())
+        }));
+        while self.new.len() > MAX_PROBED {
+            // Merging the lightest neighbours keeps the sample even over the length of the line.
+            let pairs = self.new.array_windows().map(|[older, newer]| {
+                (older.weight + newer.weight)
+                    * if older.stage == newer.stage { 1.0 } else { UNLIKE_MERGE_COST }
+            });
+            let lightest = pairs.enumerate().min_by(|left, right| left.1.total_cmp(&right.1));
+            let at = lightest.map_or(0, |(at, _)| at);
+            // The survivor is the heavier, whatever became of either, so that no outcome is favoured.
+            let lighter =
+                self.new.remove(at + usize::from(self.new[at].weight >= self.new[at + 1].weight));
+            self.new[at].weight += lighter.weight;
+        }
+    }
+
+    /// Takes a fresh `sample` of the `total` long-lived connections, in place of the last.
+    pub fn replace_settled(&mut self, now: Duration, sample: &[Connection], total: usize) {
+        let adopt = |id: &Connection| {
+            let known = self.open.iter().find(|open| open.id == *id);
+            let conversation = known.map_or_else(Conversation::default, |known| known.conversation);
+            let weight = total as f64 / sample.len() as f64;
+            Subject::new(*id, weight, now, Stage::Served, conversation)
+        };
+        self.open = sample.iter().filter(|_| self.times_requests).map(adopt).collect();
+    }
+
+    /// The connections to look up by the next tick, for [`Self::update`].
+    pub fn due(&self, now: Duration) -> Vec<Connection> {
+        self.new
+            .iter()
+            .chain(&self.open)
+            .filter(|one| one.due_at <= now + TICK)
+            .map(|one| one.id)
+            .collect()
+    }
+
+    pub fn update(&mut self, now: Duration, states: &[(Connection, Option<ConnectionState>)]) {
+        if states.is_empty() {
+            return;
+        }
+        for (list, is_new) in [(&mut self.new, true), (&mut self.open, false)] {
+            list.retain_mut(|one| {
+                let Some(&(_, live)) = states.iter().find(|(id, _)| *id == one.id) else {
+                    return true;
+                };
+                let stage = live.as_ref().map_or(Stage::Served, Stage::of);
+                for (passers, mark) in
+                    self.passers.iter_mut().zip([Stage::Unread, Stage::Unanswered])
+                {
+                    if one.stage <= mark && stage > mark {
+                        passers.truncate(PASSERS - 1);
+                        passers.push_front(one.born);
+                    }
+                }
+                let polled_at = std::mem::replace(&mut one.polled_at, now);
+                let finished = match live {
+                    Some(state) => one.conversation.observe(polled_at, now, state.exchange),
+                    None => one.conversation.close(polled_at, now).map(|latency| (latency, 1.0)),
+                };
+                if let Some((latency, count)) = finished.filter(|_| self.times_requests) {
+                    self.finished.add(now, latency, count * one.weight);
+                }
+                // An upload is the client's turn for as long as it goes on.
+                if stage == Stage::Unanswered || stage == Stage::Unread && one.stage < Stage::Unread
+                {
+                    one.since = one.conversation.asked_at.unwrap_or(now).max(one.born);
+                }
+                one.stage = if one.stage == Stage::Served { one.stage } else { stage };
+                let age = now.saturating_sub(one.born);
+                one.due_at = if one.stage == Stage::Served {
+                    now
+                } else {
+                    now + age.div_f64(PROBES_PER_AGE)
+                };
+                let may_ask_again =
+                    age.as_secs_f64() < SETTLED_AGE || one.conversation.asked_at.is_some();
+                let is_of_interest =
+                    one.stage != Stage::Served || self.times_requests && may_ask_again;
+                live.is_some() && (!is_new || age.as_secs_f64() < MAX_PROBED_AGE && is_of_interest)
+            });
+        }
+        let idle_time = self.open.iter().map(|one| one.conversation.idle_time()).min();
+        if let Some(idle) = idle_time.map(|idle| idle.as_secs_f64()).filter(|it| *it >= IDLE_AFTER)
+        {
+            let gap = Duration::from_secs_f64((idle / PROBES_PER_IDLE_TIME).min(LONGEST_PROBE_GAP));
+            self.open.iter_mut().for_each(|one| one.due_at = one.polled_at + gap);
+        }
+    }
+
+    /// The first requests that have got no further than `stage`, and the longest wait among them.
+    /// For [`Stage::Unread`], those still to be accepted are left to the kernel's exact count.
+    ///
+    /// One that later connections have overtaken is not waiting in line: it is a long poll, a
+    /// stalled client, or one that the server holds back on purpose.
+    pub fn waiting(&self, now: Duration, stage: Stage) -> (Backlog, Duration) {
+        let mut passers: Vec<_> =
+            self.passers[usize::from(stage != Stage::Unread)].iter().collect();
+        passers.sort_unstable();
+        let front = passers.get(passers.len() / 2).map_or(Duration::ZERO, |born| **born);
+        let in_line = self.new.iter().filter(|one| {
+            let counts = one.stage == stage
+                || stage != Stage::Unread && one.stage < stage && one.stage != Stage::Silent;
+            counts && one.born >= front
+        });
+        let (len, since) =
+            in_line.fold((0.0, now), |(len, since), one| (len + one.weight, since.min(one.since)));
+        (Backlog { len, room: None, counted: false }, now - since)
+    }
+
+    /// The `queue` signal: the kernel's queues, and the requests that wait to be read after them.
+    pub fn add_unread(&self, now: Duration, queue: Queue) -> (f64, Evidence) {
+        let (unread, wait) = self.waiting(now, Stage::Unread);
+        let len = queue.backlog.len + unread.len;
+        let backlog = Backlog {
+            len,
+            room: queue
+                .backlog
+                .room
+                .filter(|_| queue.backlog.len >= unread.len)
+                .map(|room| room + unread.len),
+            counted: queue.backlog.len >= unread.len,
+        };
+        (queue.wait.max(wait).as_secs_f64(), Evidence::Wait(backlog))
+    }
+
+    /// The `latency` signal, and how many requests are waiting for an answer.
+    pub fn latency(&self, now: Duration, percentile: f64) -> (Duration, f64) {
+        let waiting = || {
+            let all = self.new.iter().chain(&self.open);
+            all.filter_map(|one| Some((now.saturating_sub(one.conversation.asked_at?), one.weight)))
+        };
+        (
+            self.finished.percentile(now, waiting(), percentile),
+            waiting().fold(0.0, |len, (_, weight)| len + weight),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::observation::Exchange;
+
+    fn connection(port: u16) -> Connection {
+        let [local, peer] = [1, port].map(|port| ([127, 0, 0, 1], port).into());
+        Connection { local, peer, interface: 0 }
+    }
+
+    /// Adds a connection every 10 ms for two seconds; `state` gives each one's bytes unread and sent by age.
+    fn probe(state: impl Fn(u16, Duration) -> (u32, u64)) -> (Probed, Duration) {
+        let (mut probed, born) =
+            (Probed::default(), |port: u16| Duration::from_millis(10) * port.into());
+        for port in 1..=200 {
+            let now = born(port);
+            probed.add_new(&[(connection(port), now)], 5.0);
+            let look_up = |id: Connection| {
+                let age = now - born(id.peer.port());
+                let (bytes_unread, bytes_sent) = state(id.peer.port(), age);
+                let exchange = Exchange {
+                    since_data_received: age,
+                    bytes_received: 40,
+                    data_segments_in: 1,
+                    bytes_sent,
+                    ..Exchange::default()
+                };
+                (id, Some(ConnectionState { phase: Phase::Open, bytes_unread, exchange }))
+            };
+            let states: Vec<_> = probed.due(now).into_iter().map(look_up).collect();
+            assert!(states.len() <= MAX_PROBED);
+            probed.update(now, &states);
+        }
+        (probed, born(200))
+    }
+
+    #[test]
+    fn a_bounded_sample_measures_a_long_line() {
+        let (probed, now) =
+            probe(|_, age| if age < Duration::from_secs(1) { (40, 0) } else { (0, 1) });
+        let (backlog, wait) = probed.waiting(now, Stage::Unread);
+        assert!(
+            (450.0..=560.0).contains(&backlog.len) && (900..=1100).contains(&wait.as_millis()),
+            "{backlog:?} {wait:?}"
+        );
+    }
+
+    #[test]
+    fn requests_that_others_overtake_are_not_in_line() {
+        for (held, stage) in [((40, 0), Stage::Unread), ((0, 0), Stage::Unanswered)] {
+            let (probed, now) = probe(|port, _| if port % 3 == 0 { held } else { (0, 1) });
+            assert!(probed.waiting(now, stage).1 <= Duration::from_millis(50));
+        }
+    }
+
+    #[test]
+    fn idle_connections_are_probed_less_and_a_request_on_one_is_still_timed_from_its_arrival() {
+        let mut probed = Probed { times_requests: true, ..Probed::default() };
+        let (start, asked_at) = (Duration::from_secs(10), Duration::from_millis(11_010));
+        probed.replace_settled(start, &[connection(2)], 1);
+        let mut idle_probes = 0;
+        for now in (0..=150).map(|tick| start + TICK * tick) {
+            let has_asked = now >= asked_at;
+            let exchange = Exchange {
+                since_data_received: if has_asked { now - asked_at } else { now },
+                data_segments_in: has_asked.into(),
+                ..Exchange::default()
+            };
+            let state = Some(ConnectionState { exchange, ..ConnectionState::default() });
+            let states: Vec<_> = probed.due(now).into_iter().map(|id| (id, state)).collect();
+            idle_probes += usize::from(!has_asked) * states.len();
+            probed.update(now, &states);
+        }
+        assert_eq!(idle_probes, 2);
+        let latency = probed.latency(Duration::from_secs(13), 99.0);
+        assert_eq!(latency, (Duration::from_millis(1990), 1.0));
+    }
+}

@@ -1,0 +1,33 @@
+//! The laws, and what holds under either.
+
+use std::time::Duration;
+
+use super::{Decision, Situation, adaptive::Adaptive, ladder::Ladder};
+use crate::config;
+
+pub enum Law {
+    Adaptive(Adaptive),
+    Ladder(Ladder),
+}
+
+impl Law {
+    pub fn new(law: config::Law, clock_step: Duration) -> Self {
+        match law {
+            config::Law::Adaptive => Self::Adaptive(Adaptive::new(clock_step)),
+            config::Law::Ladder => Self::Ladder(Ladder::default()),
+        }
+    }
+
+    pub fn decide(&mut self, now: Duration, situation: &Situation) -> Decision {
+        let decision = match self {
+            Self::Adaptive(adaptive) => adaptive.decide(now, situation),
+            Self::Ladder(ladder) => ladder.decide(now, situation),
+        };
+        match situation.eviction.returns {
+            Some((tier, rate)) if decision.gate.keep >= tier => {
+                decision.pacing(tier, rate, situation.traffic)
+            }
+            _ => decision,
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! What a law is given, and what it answers.
+
+use shedder_common::Tier;
+
+use crate::{
+    config::{Combine, Rate, Service, SignalKind},
+    engine::{
+        Gate, TICK, estimators::Traffic, eviction::Terms, reading::Reading, tuning::LEAST_RATE,
+    },
+};
+
+/// All that is known of a service on one tick.
+pub struct Situation<'a> {
+    pub service: &'a Service,
+    pub traffic: &'a Traffic,
+    pub readings: &'a [Reading],
+    /// False while dry-run, pause or an override keeps decisions from taking effect.
+    pub enforced: bool,
+    pub eviction: Terms,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Decision {
+    pub gate: Gate,
+    pub shedding: bool,
+    /// `None` when every signal is unknown.
+    pub pressure: Option<f64>,
+    /// The signal that the decision rests on.
+    pub deciding: Option<SignalKind>,
+    /// Whether the service is over a limit now, whatever is being done about it.
+    pub strained: bool,
+    /// The connections a second being admitted, and what the service is thought to manage.
+    pub rate: Option<Rate>,
+    pub capacity: Option<Rate>,
+    pub p0_overload: bool,
+}
+
+impl Default for Decision {
+    /// Admits everything.
+    fn default() -> Self {
+        Self {
+            gate: Gate::OPEN,
+            shedding: false,
+            pressure: None,
+            deciding: None,
+            strained: false,
+            rate: None,
+            capacity: None,
+            p0_overload: false,
+        }
+    }
+}
+
+impl Decision {
+    /// Admits everything, and has the signals' pressures combined as the service wants.
+    pub(super) fn open(situation: &Situation, pressure: impl Fn(&Reading) -> Option<f64>) -> Self {
+        let is_weighted = situation.service.combine == Combine::Weighted;
+        let (mut highest, mut sum, mut weights) = (None::<(f64, &Reading)>, 0.0, 0.0);
+        for reading in situation.readings {
+            let weight = if is_weighted { reading.signal.weight } else { 1.0 };
+            let Some(weighted) = pressure(reading).map(|it| it * weight) else { continue };
+            (sum, weights) = (sum + weighted, weights + weight);
+            if highest.is_none_or(|(highest, _)| weighted > highest) {
+                highest = Some((weighted, reading));
+            }
+        }
+        Self {
+            pressure: highest.map(|(highest, _)| if is_weighted { sum / weights } else { highest }),
+            deciding: highest.map(|(_, reading)| reading.signal.kind.clone()),
+            ..Self::default()
+        }
+    }
+
+    /// Admits the tiers above `tier`, and `tier` itself no faster than `most`.
+    pub(super) fn pacing(self, tier: Tier, most: Rate, traffic: &Traffic) -> Self {
+        let above = Tier::ALL[tier.index() - 1];
+        let rate =
+            self.rate.map_or(most.0, |rate| most.0.min(rate.0 - traffic.demand()[above.index()]));
+        if rate < LEAST_RATE {
+            return Self { gate: Gate::keeping(above), shedding: true, ..self };
+        }
+        let (mut gate, token) = (Gate::keeping(tier), (1e9 / rate).max(1.0) as u32);
+        gate.meter.cost_ns[tier.index()] = token;
+        gate.meter.allowance_ns[tier.index()] = TICK.as_nanos() as u32;
+        gate.meter.max_debt_ns = token + TICK.as_nanos() as u32;
+        Self { gate, shedding: true, ..self }
+    }
+}

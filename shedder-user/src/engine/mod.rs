@@ -1,0 +1,30 @@
+//! Everything that decides, as [`Engine::step`]: an [`Observation`] in, an [`Output`] out.
+//!
+//! It has no clock, I/O, thread or lock, so the daemon and the simulation run the very same code.
+//! `estimators` make readings of what was observed, a `law` makes a decision of the readings, and
+//! every number that could have been another is in [`tuning`].
+
+mod cause;
+mod estimators;
+mod eviction;
+mod known;
+mod law;
+pub mod observation;
+mod output;
+mod reading;
+mod replica;
+#[cfg(test)]
+mod seeded;
+mod signals;
+pub mod tuning;
+mod warning;
+
+pub use cause::{Authority, Cause};
+pub use known::{Known, Unknown};
+pub use observation::Observation;
+pub use output::{Event, EvictionOrder, Gate, Output, Summary};
+pub use replica::{Engine, Override};
+#[cfg(test)]
+use seeded::seeded;
+pub use tuning::TICK;
+pub use warning::Warning;

@@ -1,0 +1,86 @@
+//! What the engine answers.
+
+use std::{fmt, sync::Arc};
+
+use shedder_common::{Tier, gate::Meter};
+
+use super::{Cause, Known, Warning, observation::Connection};
+use crate::config::{Rate, Signal, SignalKind};
+
+/// What to do after a step.
+#[derive(Clone, Debug, Default)]
+pub struct Output {
+    /// To be written under a fresh lease: it has changed, or its lease is running down.
+    pub gate: Option<Gate>,
+    pub evictions: Option<EvictionOrder>,
+    /// Connections whose state the next observation should have.
+    pub probes: Vec<Connection>,
+    pub events: Vec<Event>,
+}
+
+/// What the kernel program lets through.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gate {
+    pub keep: Tier,
+    pub meter: Meter,
+}
+
+impl Gate {
+    pub const OPEN: Self = Self::keeping(Tier::P3);
+
+    /// Admits all of `keep` and the tiers above it, and nothing else.
+    pub const fn keeping(keep: Tier) -> Self {
+        Self { keep, meter: Meter { cost_ns: [0; 4], allowance_ns: [0; 5], max_debt_ns: 0 } }
+    }
+}
+
+/// Close `count` connections of `tier`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EvictionOrder {
+    pub tier: Tier,
+    pub count: usize,
+}
+
+/// Something to announce.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// Shedding has begun or ended, or the keep-tier has moved.
+    Changed {
+        shedding: bool,
+        dry_run: bool,
+        keep: Tier,
+        cause: Cause,
+    },
+    SignalLost(SignalKind, Arc<str>),
+    SignalBack(SignalKind),
+    Warning(Warning),
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Changed { shedding, dry_run, keep, cause } => {
+                write!(f, "{}: {cause}", crate::text::stance(*shedding, *dry_run, *keep as u8))
+            }
+            Self::SignalLost(kind, why) => write!(f, "signal {kind} is unknown: {why}"),
+            Self::SignalBack(kind) => write!(f, "signal {kind} can be read now"),
+            Self::Warning(warning) => warning.fmt(f),
+        }
+    }
+}
+
+/// How things stand, for `status`.
+#[derive(Clone, Debug)]
+pub struct Summary {
+    pub keep: Tier,
+    pub shedding: bool,
+    pub cause: Cause,
+    /// `None` when every signal is unknown.
+    pub pressure: Option<f64>,
+    /// The connections a second being admitted, and what the service is thought to manage.
+    pub rate: Option<Rate>,
+    pub capacity: Option<Rate>,
+    pub p0_overload: bool,
+    pub signals: Vec<(Signal, Known<f64>)>,
+    pub warnings: Vec<Warning>,
+}

@@ -1,0 +1,208 @@
+//! The engine for one replica of one service: the estimators, the law and eviction put together.
+
+use std::{sync::Arc, time::Duration};
+
+use shedder_common::{Tier, gate::LEASE};
+
+use super::{
+    Authority, Cause, Event, Gate, Observation, Output, Summary, Warning,
+    eviction::Eviction,
+    law::{Decision, Law, Situation},
+    reading::Reading,
+    signals::Signals,
+    tuning::{MARK_MEMORY, RELIEF_EXPECTED, RENEWALS_PER_LEASE},
+};
+use crate::config::Service;
+
+/// The operator's word on the keep-tier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Override {
+    pub keep: Tier,
+    pub until: Duration,
+}
+
+/// What is in force.
+#[derive(Clone, Copy, PartialEq)]
+struct Stance {
+    gate: Gate,
+    shedding: bool,
+}
+
+impl Stance {
+    fn keeping(keep: Tier) -> Self {
+        Self { gate: Gate::keeping(keep), shedding: keep < Tier::P3 }
+    }
+}
+
+pub struct Engine {
+    service: Arc<Service>,
+    clock_step: Duration,
+    signals: Signals,
+    law: Law,
+    eviction: Eviction,
+    paused: bool,
+    overridden: Option<Override>,
+    decision: Decision,
+    stance: Stance,
+    leased_at: Duration,
+    /// Since when it has been shedding and still over a limit.
+    unrelieved_since: Option<Duration>,
+}
+
+impl Engine {
+    /// `clock_step` is the resolution of the clock that the token bucket runs on.
+    pub fn new(service: Arc<Service>, clock_step: Duration) -> Self {
+        Self {
+            signals: Signals::new(&service),
+            law: Law::new(service.law, clock_step),
+            service,
+            clock_step,
+            eviction: Eviction::default(),
+            paused: false,
+            overridden: None,
+            decision: Decision::default(),
+            stance: Stance::keeping(Tier::P3),
+            leased_at: Duration::ZERO,
+            unrelieved_since: None,
+        }
+    }
+
+    pub fn service(&self) -> &Arc<Service> {
+        &self.service
+    }
+
+    /// Takes on new settings. What was learnt about the signals and the law that stay is kept.
+    pub fn reconfigure(&mut self, service: Arc<Service>) {
+        if service.law != self.service.law {
+            self.law = Law::new(service.law, self.clock_step);
+        }
+        if service.evict != self.service.evict {
+            self.eviction = Eviction::default();
+        }
+        self.signals.reconfigure(&service);
+        self.service = service;
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
+    }
+
+    pub fn set_override(&mut self, overridden: Option<Override>) {
+        self.overridden = overridden;
+    }
+
+    /// Takes the value of an `app` signal.
+    pub fn report(&mut self, name: &str, value: f64, expires: Duration) {
+        self.signals.report(name, value, expires);
+    }
+
+    pub fn step(&mut self, now: Duration, observation: &Observation) -> Output {
+        let health = self.signals.observe(now, observation);
+        let authority = self.authority(now);
+        let situation = Situation {
+            service: &self.service,
+            traffic: &self.signals.traffic,
+            readings: self.signals.readings(),
+            enforced: authority == Authority::Law && !self.service.dry_run,
+            eviction: self.eviction.terms(now),
+        };
+        self.decision = self.law.decide(now, &situation);
+        let mut output = self.enforce(now);
+        output.events.splice(0..0, health);
+        output.probes = self.signals.probes(now);
+
+        let is_unrelieved = self.decision.strained && self.stance.shedding && !self.service.dry_run;
+        self.unrelieved_since = is_unrelieved.then(|| self.unrelieved_since.unwrap_or(now));
+        if let Some(evictable) = observation.evictable {
+            self.eviction.take_count(evictable);
+        }
+        // An override promises that the tiers it keeps are served.
+        let kept = self.overridden.filter(|it| now < it.until).map_or(Tier::P0, |it| it.keep);
+        let is_strained = self.decision.strained && !self.paused;
+        output.evictions =
+            self.eviction.step(now, is_strained, self.signals.traffic.refused > 0, kept);
+        output
+    }
+
+    /// Puts a pause or an override into effect, or renews its lease, without a new observation.
+    pub fn enforce(&mut self, now: Duration) -> Output {
+        let stance = match (self.authority(now), self.overridden) {
+            (Authority::Pause, _) => Stance::keeping(Tier::P3),
+            (Authority::Override, Some(overridden)) => Stance::keeping(overridden.keep),
+            // A decision with no observation behind it must lapse like a dead daemon's.
+            _ if !self.signals.are_fresh(now) => Stance::keeping(Tier::P3),
+            _ => Stance { gate: self.decision.gate, shedding: self.decision.shedding },
+        };
+        let earlier = std::mem::replace(&mut self.stance, stance);
+        let renew_at = self.leased_at + Duration::from_nanos(LEASE).div_f64(RENEWALS_PER_LEASE);
+        let mut output = Output::default();
+        if stance.gate != earlier.gate || stance.gate != Gate::OPEN && now >= renew_at {
+            (output.gate, self.leased_at) = (Some(stance.gate), now);
+        }
+        if (stance.gate.keep, stance.shedding) != (earlier.gate.keep, earlier.shedding) {
+            output.events.push(Event::Changed {
+                shedding: stance.shedding,
+                dry_run: self.service.dry_run,
+                keep: stance.gate.keep,
+                cause: self.cause(now),
+            });
+        }
+        output
+    }
+
+    fn authority(&self, now: Duration) -> Authority {
+        match self.overridden {
+            _ if self.paused => Authority::Pause,
+            Some(overridden) if now < overridden.until => Authority::Override,
+            _ => Authority::Law,
+        }
+    }
+
+    fn cause(&self, now: Duration) -> Cause {
+        let is_deciding =
+            |reading: &&Reading| Some(&reading.signal.kind) == self.decision.deciding.as_ref();
+        let deciding = self.signals.readings().iter().find(is_deciding);
+        let authority = self.authority(now);
+        Cause {
+            authority,
+            signal: deciding.and_then(|it| Some((it.signal.clone(), it.value.clone().ok()?))),
+            admitting: self
+                .decision
+                .rate
+                .filter(|_| authority == Authority::Law && self.stance.shedding),
+        }
+    }
+
+    pub fn summary(&self, now: Duration) -> Summary {
+        let readings = self.signals.readings().iter();
+        Summary {
+            keep: self.stance.gate.keep,
+            shedding: self.stance.shedding,
+            cause: self.cause(now),
+            pressure: self.decision.pressure,
+            rate: self.decision.rate,
+            capacity: self.decision.capacity,
+            p0_overload: self.decision.p0_overload,
+            signals: readings.map(|it| (it.signal.clone(), it.value.clone())).collect(),
+            warnings: self.warnings(now),
+        }
+    }
+
+    fn warnings(&self, now: Duration) -> Vec<Warning> {
+        let age = |at: Option<Duration>| at.map(|at| now.saturating_sub(at).as_secs_f64());
+        let is_recent = |at| age(at).is_some_and(|age| age < MARK_MEMORY);
+        let traffic = &self.signals.traffic;
+        let is_unrelieved = age(self.unrelieved_since).is_some_and(|age| age > RELIEF_EXPECTED);
+        let conditions = [
+            (self.decision.p0_overload, Warning::P0Overload),
+            (is_unrelieved && self.service.evict.is_empty(), Warning::Unrelieved),
+            (
+                is_recent(traffic.unmarked_at) && !is_recent(traffic.marked_at),
+                Warning::MarksMissing,
+            ),
+        ];
+        let mut warnings = self.signals.warnings();
+        warnings.extend(conditions.into_iter().filter_map(|(holds, it)| holds.then_some(it)));
+        warnings
+    }
+}

@@ -1,0 +1,186 @@
+//! From an observation, through the estimators, to a reading of each of a service's signals.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    Event, Known, Observation, Unknown, Warning,
+    estimators::{CpuMeter, Probed, QueueMeter, Stage, StallMeter, Traffic},
+    observation::{Census, Connection, Resources},
+    reading::{Backlog, Evidence, Reading},
+    tuning::{OBSERVATION_LIFETIME, RUN_QUEUE_WEIGHT},
+};
+use crate::config::{Service, Signal, SignalKind};
+
+#[derive(Default)]
+pub struct Signals {
+    pub traffic: Traffic,
+    queue: QueueMeter,
+    probed: Probed,
+    cpu: CpuMeter,
+    memory_stall: StallMeter,
+    cpu_stall: StallMeter,
+    io_stall: StallMeter,
+    census: Census,
+    /// Each reported value and when it expires.
+    reports: BTreeMap<String, (f64, Duration)>,
+    readings: Vec<Reading>,
+    observed_at: Option<Duration>,
+}
+
+fn fault(reading: &Reading) -> Option<&std::sync::Arc<str>> {
+    reading.value.as_ref().err()?.fault()
+}
+
+impl Signals {
+    pub fn new(service: &Service) -> Self {
+        let mut signals = Self::default();
+        signals.reconfigure(service);
+        signals
+    }
+
+    pub fn reconfigure(&mut self, service: &Service) {
+        let carried = |signal: &Signal| {
+            let earlier = self.readings.iter().find(|reading| reading.signal.kind == signal.kind);
+            let value = earlier.map_or(Err(Unknown::Pending), |reading| reading.value.clone());
+            Reading { signal: signal.clone(), value, evidence: Evidence::Level }
+        };
+        self.readings = service.signals.iter().map(carried).collect();
+        self.probed.times_requests =
+            service.has_signal(|kind| matches!(kind, SignalKind::Latency { .. }));
+    }
+
+    pub fn report(&mut self, name: &str, value: f64, expires: Duration) {
+        self.reports.insert(name.into(), (value, expires));
+    }
+
+    pub fn readings(&self) -> &[Reading] {
+        &self.readings
+    }
+
+    pub fn are_fresh(&self, now: Duration) -> bool {
+        let age = |at| now.saturating_sub(at).as_secs_f64();
+        self.observed_at.is_some_and(|at| age(at) < OBSERVATION_LIFETIME)
+    }
+
+    pub fn probes(&self, now: Duration) -> Vec<Connection> {
+        self.probed.due(now)
+    }
+
+    /// Reads every signal anew, and returns the news of their health.
+    pub fn observe(&mut self, now: Duration, observation: &Observation) -> Vec<Event> {
+        self.observed_at = Some(now);
+        self.estimate(now, observation);
+        let (mut events, were_all_unknown) = (Vec::new(), self.are_all_unknown());
+        let mut readings = std::mem::take(&mut self.readings);
+        for reading in &mut readings {
+            let was_faulty = fault(reading).is_some();
+            (reading.value, reading.evidence) = match self.read(now, &reading.signal) {
+                Ok((value, evidence)) => (Ok(value), evidence),
+                Err(why) => (Err(why), Evidence::Level),
+            };
+            let kind = || reading.signal.kind.clone();
+            events.extend(match (was_faulty, fault(reading)) {
+                (false, Some(why)) => Some(Event::SignalLost(kind(), why.clone())),
+                (true, None) => Some(Event::SignalBack(kind())),
+                _ => None,
+            });
+        }
+        self.readings = readings;
+        if self.are_all_unknown() && !were_all_unknown {
+            events.push(Event::Warning(Warning::AllUnknown));
+        }
+        events
+    }
+
+    fn are_all_unknown(&self) -> bool {
+        self.readings.iter().all(|reading| fault(reading).is_some())
+    }
+
+    pub fn warnings(&self) -> Vec<Warning> {
+        let unknown = |reading: &Reading| {
+            Some(Warning::SignalUnknown(reading.signal.kind.clone(), fault(reading)?.clone()))
+        };
+        let all = self.are_all_unknown().then_some(Warning::AllUnknown);
+        self.readings.iter().filter_map(unknown).chain(all).collect()
+    }
+
+    fn estimate(&mut self, now: Duration, observation: &Observation) {
+        self.traffic.observe(now, &observation.counters, self.queue.is_overflowing());
+        self.queue.note_arrivals(now, &self.traffic);
+        if let Some(endpoints) = &observation.endpoints {
+            self.queue.observe(now, endpoints);
+        }
+        if let Some(Resources { read_at, cpu, memory_stall, cpu_stall, io_stall }) =
+            &observation.resources
+        {
+            self.cpu.observe(*read_at, cpu);
+            self.memory_stall.observe(*read_at, memory_stall);
+            self.cpu_stall.observe(*read_at, cpu_stall);
+            self.io_stall.observe(*read_at, io_stall);
+        }
+        if let Some(census) = &observation.census {
+            self.take_census(now, census.clone());
+        }
+        if self.queue.reading().is_ok() {
+            self.probed.add_new(&observation.handshakes, self.traffic.arrivals);
+            self.probed.update(now, &observation.probed);
+        } else {
+            self.probed.forget();
+        }
+    }
+
+    fn take_census(&mut self, now: Duration, mut census: Census) {
+        if let Some(Ok(connections)) = &census.connections {
+            self.probed.replace_settled(now, &connections.sample, connections.settled);
+        }
+        if let (Some(Ok(new)), Some(Ok(old))) =
+            (&mut census.runnable_per_cpu, &self.census.runnable_per_cpu)
+        {
+            *new = old + RUN_QUEUE_WEIGHT * (*new - old);
+        }
+        self.census = census;
+    }
+
+    fn read(&self, now: Duration, signal: &Signal) -> Known<(f64, Evidence)> {
+        let resource = |value, exhausted| {
+            let (unanswered, wait) = self.probed.waiting(now, Stage::Unanswered);
+            (value, Evidence::Resource { exhausted, unanswered, wait })
+        };
+        let level = |value| (value, Evidence::Level);
+        let counted = |count: &Option<Known<f64>>| count.clone().unwrap_or(Err(Unknown::Pending));
+        Ok(match &signal.kind {
+            SignalKind::Queue => self.probed.add_unread(now, self.queue.reading()?),
+            SignalKind::QueueDepth => {
+                self.queue.reading().map(|queue| (queue.depth, Evidence::Depth(queue.backlog)))?
+            }
+            SignalKind::Latency { percentile } => {
+                self.queue.reading()?;
+                let (latency, len) = self.probed.latency(now, *percentile);
+                (latency.as_secs_f64(), Evidence::Latency(Backlog { len, ..Backlog::default() }))
+            }
+            SignalKind::Cpu => {
+                resource(self.cpu.share()?, self.cpu.is_exhausted_by_service(signal.limit))
+            }
+            SignalKind::MemoryStall => {
+                self.memory_stall.share().map(|share| resource(share, share >= signal.limit))?
+            }
+            // Host-wide, one throttled cgroup reads as a stall although the CPUs are idle.
+            SignalKind::CpuStall if self.cpu_stall.is_host_wide() => {
+                level(self.cpu_stall.share()?.min(self.cpu.share()?))
+            }
+            SignalKind::CpuStall => level(self.cpu_stall.share()?),
+            SignalKind::IoStall => level(self.io_stall.share()?),
+            SignalKind::InFlight => {
+                let connections = self.census.connections.as_ref().ok_or(Unknown::Pending)?;
+                level(connections.as_ref().map_err(Clone::clone)?.open as f64)
+            }
+            SignalKind::RunQueue => level(counted(&self.census.runnable_per_cpu)?),
+            SignalKind::Threads => level(counted(&self.census.threads)?),
+            SignalKind::App(name) => match self.reports.get(name) {
+                Some((value, expires)) if now < *expires => level(*value),
+                Some(_) => Err("the last report has expired")?,
+                None => Err("nothing has been reported with `shedder report`")?,
+            },
+        })
+    }
+}

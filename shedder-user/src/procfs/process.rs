@@ -1,0 +1,66 @@
+//! What can be learnt about processes by id.
+
+use std::{collections::BTreeSet, fs, path::Path, time::Duration};
+
+use rustix::{
+    process::Pid,
+    thread::{CpuSet, sched_getaffinity},
+};
+
+use super::{parse, read};
+
+/// Servers open their listeners early, so they have low descriptor numbers.
+const DESCRIPTORS_SEARCHED: usize = 256;
+
+fn numbered_entries(directory: &Path) -> impl Iterator<Item = u32> + use<> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// The processes that hold any of these sockets, as far as we may look. Init is left out: it holds
+/// the sockets that it activates services with.
+pub fn holding(proc: &Path, inodes: &[u32]) -> Vec<u32> {
+    let links: BTreeSet<_> = inodes.iter().map(|inode| format!("socket:[{inode}]")).collect();
+    let holds = |pid: &u32| {
+        let directory = proc.join(format!("{pid}/fd"));
+        let descriptors = numbered_entries(&directory).take(DESCRIPTORS_SEARCHED);
+        let mut targets = descriptors.map(|fd| fs::read_link(directory.join(fd.to_string())));
+        targets.any(|target| {
+            target.is_ok_and(|target| target.to_str().is_some_and(|t| links.contains(t)))
+        })
+    };
+    numbered_entries(proc).filter(|pid| *pid != 1).filter(holds).collect()
+}
+
+/// The CPUs that any of the processes may run on. This covers cpusets too.
+pub fn allowed_cpus(pids: &[u32]) -> BTreeSet<usize> {
+    let sets =
+        pids.iter().filter_map(|pid| sched_getaffinity(Some(Pid::from_raw(*pid as i32)?)).ok());
+    sets.flat_map(|set| (0..CpuSet::MAX_CPU).filter(move |cpu| set.is_set(*cpu))).collect()
+}
+
+/// The CPU time that all of a process's threads have used.
+pub fn cpu_time(pid: u32) -> Option<Duration> {
+    let mut clock = 0;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: each call writes only to the local that it is given.
+    let known = unsafe {
+        libc::clock_getcpuclockid(pid as i32, &mut clock) == 0
+            && libc::clock_gettime(clock, &mut time) == 0
+    };
+    known.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+fn stat(directory: &Path) -> Option<(bool, u64)> {
+    parse::thread_stat(&read(&directory.join("stat")).ok()?)
+}
+
+pub fn threads(proc: &Path, pid: u32) -> u64 {
+    stat(&proc.join(pid.to_string())).map_or(0, |(_, threads)| threads)
+}
+
+pub fn runnable_threads(proc: &Path, pid: u32) -> u64 {
+    let tasks = proc.join(format!("{pid}/task"));
+    let states = numbered_entries(&tasks).filter_map(|task| stat(&tasks.join(task.to_string())));
+    states.filter(|(is_runnable, _)| *is_runnable).count() as u64
+}

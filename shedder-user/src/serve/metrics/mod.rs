@@ -1,0 +1,199 @@
+//! The status as Prometheus metrics.
+
+mod http;
+
+use std::fmt;
+
+pub use http::serve;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, NoLabelSet},
+    metrics::MetricType,
+    registry::Registry,
+};
+
+use crate::status::{GroupTierStatus, Health, ServiceStatus, SignalStatus, Status, TierStatus};
+
+type Labels = Vec<(&'static str, String)>;
+type Series = Vec<(Labels, f64)>;
+
+#[derive(Debug)]
+struct Snapshot(Status);
+
+impl Snapshot {
+    fn per_service(&self, value: impl Fn(&ServiceStatus) -> Option<f64>) -> Series {
+        let series = |service: &ServiceStatus| {
+            Some((vec![("service", service.name.clone())], value(service)?))
+        };
+        self.0.services.iter().filter_map(series).collect()
+    }
+
+    /// A series for each service and each value of one more label.
+    fn split_by<I: IntoIterator<Item = (String, f64)>>(
+        &self,
+        label: &'static str,
+        parts: impl Fn(&ServiceStatus) -> I,
+    ) -> Series {
+        let of = |service: &ServiceStatus| {
+            let name = service.name.clone();
+            parts(service)
+                .into_iter()
+                .map(move |(part, value)| (vec![("service", name.clone()), (label, part)], value))
+        };
+        self.0.services.iter().flat_map(of).collect()
+    }
+
+    fn per_tier(&self, count: fn(&TierStatus) -> u64) -> Series {
+        self.split_by("tier", |service| {
+            service
+                .tiers
+                .iter()
+                .map(|tier| (tier.tier.to_string(), count(tier) as f64))
+                .collect::<Vec<_>>()
+        })
+    }
+
+    fn per_signal(&self, value: fn(&SignalStatus) -> Option<f64>) -> Series {
+        self.split_by("signal", |service| {
+            let known = service
+                .signals
+                .iter()
+                .filter_map(|signal| Some((signal.name.clone(), value(signal)?)));
+            known.collect::<Vec<_>>()
+        })
+    }
+
+    fn per_group(&self, value: fn(&GroupTierStatus) -> Option<f64>) -> Series {
+        let tiers = self
+            .0
+            .groups
+            .iter()
+            .flat_map(|group| group.tiers.iter().map(move |tier| (group, tier)));
+        tiers
+            .filter_map(|(group, tier)| {
+                Some((
+                    vec![("group", group.name.clone()), ("tier", tier.tier.to_string())],
+                    value(tier)?,
+                ))
+            })
+            .collect()
+    }
+
+    #[rustfmt::skip]
+    fn counters(&self) -> Vec<(&'static str, &'static str, Series)> {
+        let status = &self.0;
+        let single = |count: u64| vec![(Vec::new(), count as f64)];
+        let named = |counts: &[(&str, u64)]| counts.iter().map(|(name, count)| (name.to_string(), *count as f64)).collect::<Vec<_>>();
+        let marks = self.split_by("outcome", |ServiceStatus { marks, .. }| {
+            named(&[("trusted", marks.trusted), ("missing", marks.missing), ("ignored", marks.ignored)])
+        });
+        let replies = self.split_by("outcome", |ServiceStatus { replies, .. }| {
+            named(&[("reset", replies.reset), ("http-503", replies.http_503), ("dropped", replies.dropped), ("failed", replies.failed)])
+        });
+        vec![
+            ("admitted", "Connection attempts admitted", self.per_tier(|tier| tier.admitted)),
+            ("shed", "Connection attempts refused", self.per_tier(|tier| tier.shed)),
+            ("would_shed", "Connection attempts admitted only because of dry-run", self.per_tier(|tier| tier.would_shed)),
+            ("retries", "Attempts that were retransmissions of a refused one", self.per_tier(|tier| tier.retries)),
+            ("retries_admitted", "Retransmissions of a refused attempt that were admitted", self.per_tier(|tier| tier.retries_admitted)),
+            ("evicted", "Open connections closed", self.per_tier(|tier| tier.evicted)),
+            ("would_evict", "Open connections left open only because of dry-run", self.per_tier(|tier| tier.would_evict)),
+            ("exempt", "Connection attempts from exempt sources", self.per_service(|service| Some(service.exempt as f64))),
+            ("marks", "First attempts by what became of their DSCP", marks),
+            ("replies", "Refusals that were to be answered, by what became of the answer", replies),
+            ("quota_claimed", "A group's first attempts by the tier that they claimed", self.per_group(|tier| Some(tier.claimed as f64))),
+            ("quota_effective", "A group's first attempts by their tier after the quota", self.per_group(|tier| Some(tier.effective as f64))),
+            ("quota_demoted", "A group's first attempts moved down from the tier that they claimed", self.per_group(|tier| Some(tier.demoted as f64))),
+            ("unparsed_frames", "Frames passed because their headers could not be read", single(status.unparsed)),
+            ("reloads", "Reloads that took effect", single(status.reloads)),
+            ("failed_reloads", "Reloads that were refused", single(status.failed_reloads)),
+            ("dropped_log_lines", "Log lines that standard error would not take", single(status.dropped_log_lines)),
+            ("late_ticks", "Control ticks that came a whole tick late, or were missed", single(status.late_ticks)),
+        ]
+    }
+
+    #[rustfmt::skip]
+    fn gauges(&self) -> Vec<(&'static str, &'static str, Series)> {
+        let status = &self.0;
+        let flag = |is_set: fn(&ServiceStatus) -> bool| self.per_service(|service| Some(is_set(service).into()));
+        let attached = status.interfaces.iter().map(|interface| (vec![("interface", interface.name.clone())], interface.attached.into()));
+        let causes = status.services.iter().map(|service| {
+            let signal = service.deciding_signal.clone().unwrap_or_default();
+            (vec![("service", service.name.clone()), ("by", service.decided_by.clone()), ("signal", signal)], 1.0)
+        });
+        vec![
+            ("cause", "Who decides the keep-tier, and the signal that the law goes by", causes.collect()),
+            ("shedding", "Whether anything is being refused, or in dry-run would be", flag(|service| service.shedding)),
+            ("keep_tier", "The lowest tier still admitted: 3 is every tier, 0 only P0", self.per_service(|service| Some(service.keep_tier.into()))),
+            ("pressure", "The signals combined, where 1 is at the limit; absent when all are unknown", self.per_service(|service| service.pressure)),
+            ("admit_rate", "Connections a second that the adaptive law admits, while engaged", self.per_service(|service| service.admit_rate)),
+            ("capacity", "Connections a second that the service is thought to manage, while engaged", self.per_service(|service| service.capacity)),
+            ("p0_overload", "Whether P0 alone is more than the service manages", flag(|service| service.p0_overload)),
+            ("dry_run", "Whether the service is in dry-run", flag(|service| service.dry_run)),
+            ("override", "Whether an override fixes the keep-tier", flag(|service| service.overridden.is_some())),
+            ("signal_value", "A signal's reading, in seconds, as a share, or as a count", self.per_signal(|signal| signal.value)),
+            ("signal_limit", "The reading at which a signal's pressure is 1", self.per_signal(|signal| Some(signal.limit))),
+            ("signal_known", "Whether a signal can be read", self.per_signal(|signal| Some((signal.state == Health::Ok).into()))),
+            ("quota_use", "What a group claimed of late over its quota", self.per_group(|tier| tier.quota_use)),
+            ("attached", "Whether the XDP program is attached", attached.collect()),
+            ("paused", "Whether shedding is paused", vec![(Vec::new(), status.paused.into())]),
+            ("build_info", "The version of the daemon", vec![(vec![("version", status.version.clone())], 1.0)]),
+        ]
+    }
+}
+
+impl Collector for Snapshot {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for (kind, families) in
+            [(MetricType::Counter, self.counters()), (MetricType::Gauge, self.gauges())]
+        {
+            for (name, help, series) in families.iter().filter(|(.., series)| !series.is_empty()) {
+                let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+                for (labels, value) in series {
+                    let encode =
+                        |metric: &mut prometheus_client::encoding::MetricEncoder| match kind {
+                            MetricType::Counter => {
+                                metric.encode_counter::<NoLabelSet, _, u64>(&(*value as u64), None)
+                            }
+                            _ if value.fract() == 0.0 && value.abs() < 1e15 => {
+                                metric.encode_gauge(&(*value as i64))
+                            }
+                            _ => metric.encode_gauge(value),
+                        };
+                    if labels.is_empty() {
+                        encode(&mut family)?
+                    } else {
+                        encode(&mut family.encode_family(labels)?)?
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The status in the OpenMetrics text format.
+pub fn render(status: Status) -> Result<String, fmt::Error> {
+    let mut registry = Registry::with_prefix("shedder");
+    registry.register_collector(Box::new(Snapshot(status)));
+    let mut text = String::new();
+    prometheus_client::encoding::text::encode(&mut text, &registry)?;
+    Ok(text)
+}
+
+/// The same in Prometheus's older text format, which names a counter's family with its `_total`.
+fn to_classic(open_metrics: &str) -> String {
+    let lines: Vec<_> = open_metrics.lines().filter(|line| *line != "# EOF").collect();
+    let is_counter = |line: &&str| line.starts_with("# TYPE ") && line.ends_with(" counter");
+    let convert = |(index, line): (usize, &&str)| {
+        let describes_counter = is_counter(line)
+            || line.starts_with("# HELP ") && lines.get(index + 1).is_some_and(is_counter);
+        match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
+            [_, keyword, name, rest] if describes_counter => {
+                format!("# {keyword} {name}_total {rest}\n")
+            }
+            _ => format!("{line}\n"),
+        }
+    };
+    lines.iter().enumerate().map(convert).collect()
+}

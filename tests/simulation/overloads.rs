@@ -1,0 +1,289 @@
+//! Overloads that the adaptive law holds, and loads that it leaves alone.
+
+use crate::{
+    host::run,
+    outcome::Outcome,
+    scenario::{Cost, Order, Queue, Scenario, at_load},
+};
+
+/// Asserts that a server of this capacity is kept busy and its high tiers served.
+#[track_caller]
+fn assert_protected(
+    outcome: &Outcome,
+    seconds: std::ops::Range<usize>,
+    capacity: f64,
+    p99: f64,
+    what: &str,
+) {
+    let figures = [
+        outcome.goodput(seconds.clone()) / capacity,
+        outcome.served(seconds.clone(), 0),
+        outcome.served(seconds.clone(), 1),
+        outcome.p0_p99(seconds),
+    ];
+    println!("{what}: goodput, P0, P1, p99 = {figures:.3?}");
+    assert!(
+        figures[0] >= 0.90 && figures[1] >= 0.999 && figures[2] >= 0.99 && figures[3] <= p99,
+        "{what}: {figures:.3?}"
+    );
+}
+
+#[test]
+fn a_step_is_absorbed_at_every_size_and_shedding_ends_with_it() {
+    let sizes = [
+        (100.0, 1, 10.0),
+        (400.0, 1, 1.4),
+        (400.0, 1, 2.0),
+        (400.0, 1, 10.0),
+        (400.0, 16, 4.0),
+        (3_000.0, 8, 10.0),
+        (20_000.0, 64, 10.0),
+        (100_000.0, 64, 2.0),
+    ];
+    for (seed, (capacity, cpus, load)) in (1..).zip(sizes) {
+        let what = format!("{capacity}/s on {cpus} CPUs at {load}×");
+        let outcome = run(&Scenario::spike(capacity, cpus, load, 2.0..12.0, 17.0), seed);
+        assert_protected(
+            &outcome,
+            5..12,
+            capacity,
+            0.06 + 8.0 / capacity + cpus as f64 / capacity,
+            &what,
+        );
+        assert!(outcome.served(2..12, 0) >= 0.99, "{what}: P0 suffers at the start");
+        assert_eq!((outcome.refused(0..1), outcome.refused(15..17)), (0.0, 0.0), "{what}");
+    }
+}
+
+#[test]
+fn nothing_is_shed_below_capacity() {
+    for (seed, (capacity, cpus, cost, load)) in (1..).zip([
+        (100.0, 1, Cost::Constant, 0.8),
+        (100.0, 1, Cost::Uneven, 0.7),
+        (400.0, 1, Cost::Constant, 0.9),
+        (400.0, 1, Cost::Uneven, 0.7),
+        (5_000.0, 8, Cost::Uneven, 0.9),
+    ]) {
+        let seconds = (300_000.0 / capacity) as usize;
+        let outcome = run(
+            &Scenario { cost, ..Scenario::spike(capacity, cpus, load, 0.0..1e9, seconds as f64) },
+            seed,
+        );
+        let refused =
+            outcome.refused(0..seconds) / outcome.sum(0..seconds, 3..4, |tally| tally.offered);
+        println!("{capacity}/s, {cost:?}, at {load}×: refusals are {refused:.4} of P3");
+        assert!(refused <= 0.005, "{capacity}/s, {cost:?}, at {load}×: {refused}");
+    }
+}
+
+#[test]
+fn stalls_below_capacity_are_not_taken_for_overload() {
+    for (stall, tolerated) in [(0.05, 0.0), (0.3, 0.0), (0.5, 0.005)] {
+        let stalls = (1..12).map(|n| f64::from(5 * n) - stall..f64::from(5 * n)).collect();
+        let outcome =
+            run(&Scenario { stalls, ..Scenario::spike(400.0, 1, 0.7, 0.0..0.0, 60.0) }, 1);
+        assert!(
+            outcome.refused(0..60) <= tolerated * outcome.sum(0..60, 3..4, |tally| tally.offered),
+            "stalls of {stall} s"
+        );
+    }
+}
+
+#[test]
+fn goodput_recovers_from_stalls_during_overload() {
+    for (stall, recovered) in [(0.1, 7), (0.4, 8), (3.0, 13)] {
+        let stalls = std::iter::once(6.0..6.0 + stall).collect();
+        let outcome =
+            run(&Scenario { stalls, ..Scenario::spike(400.0, 1, 10.0, 1.0..20.0, 20.0) }, 1);
+        assert_protected(
+            &outcome,
+            recovered..recovered + 4,
+            400.0,
+            0.1,
+            &format!("after a stall of {stall} s"),
+        );
+        assert!(
+            stall > 0.5 || outcome.served(5..9, 1) >= 0.99,
+            "P1 is shed for a stall of {stall} s"
+        );
+    }
+}
+
+#[test]
+fn capacity_is_found_again_when_requests_change_cost() {
+    for factor in [1.5, 0.5, 0.1] {
+        let cost_factor = Box::new(move |now| if now < 6.0 { 1.0 } else { factor });
+        let outcome =
+            run(&Scenario { cost_factor, ..Scenario::spike(400.0, 1, 20.0, 1.0..16.0, 16.0) }, 1);
+        assert_protected(&outcome, 8..16, 400.0 / factor, 0.1, &format!("cost × {factor}"));
+    }
+}
+
+#[test]
+fn uneven_requests_and_distant_clients_are_handled() {
+    let spike = |cpus| Scenario::spike(2_000.0, cpus, 5.0, 1.0..15.0, 15.0);
+    assert_protected(
+        &run(&Scenario { cost: Cost::Uneven, ..spike(1) }, 1),
+        5..15,
+        2_000.0,
+        0.1,
+        "uneven on 1 CPU",
+    );
+    assert_protected(
+        &run(&Scenario { cost: Cost::Uneven, ..spike(32) }, 1),
+        5..15,
+        2_000.0,
+        0.15,
+        "uneven on 32 CPUs",
+    );
+    assert_protected(
+        &run(&Scenario { round_trip: 0.1, ..spike(4) }, 1),
+        5..15,
+        2_000.0,
+        0.2,
+        "100 ms away",
+    );
+}
+
+#[test]
+fn a_short_accept_queue_is_kept_from_overflowing() {
+    let outcome =
+        run(&Scenario { backlog: 128, ..Scenario::spike(5_000.0, 8, 4.0, 1.0..10.0, 10.0) }, 1);
+    assert_protected(&outcome, 4..10, 5_000.0, 0.05, "a backlog of 128");
+}
+
+#[test]
+fn ramps_and_bursts_leave_p0_and_p1_served() {
+    let ramp = Box::new(|now: f64| at_load(0.7 + (15.0 - (now - 15.0).abs()).max(0.0) / 5.0));
+    let outcome =
+        run(&Scenario { demand: ramp, ..Scenario::spike(400.0, 1, 0.0, 0.0..0.0, 36.0) }, 1);
+    assert_protected(&outcome, 5..27, 400.0, 0.1, "ramp");
+    assert_eq!(outcome.refused(32..36), 0.0);
+
+    let bursts = Box::new(|now: f64| at_load(if now % 3.0 > 2.7 { 10.0 } else { 0.7 }));
+    let outcome =
+        run(&Scenario { demand: bursts, ..Scenario::spike(400.0, 1, 0.0, 0.0..0.0, 60.0) }, 1);
+    assert!(outcome.served(0..60, 0) >= 0.999 && outcome.served(0..60, 1) >= 0.99);
+}
+
+#[test]
+fn the_tier_that_capacity_falls_in_gets_what_is_left() {
+    let demand = Box::new(|_| [0.3, 3.0, 1.0, 1.0]);
+    let outcome = run(&Scenario { demand, ..Scenario::spike(1_000.0, 4, 0.0, 0.0..0.0, 12.0) }, 1);
+    assert!(outcome.served(3..12, 0) >= 0.999 && outcome.goodput(3..12) >= 950.0);
+    assert_eq!(outcome.sum(3..12, 2..4, |tally| tally.served), 0.0);
+    assert_eq!(outcome.p0_overload_ticks, 0);
+}
+
+#[test]
+fn p0_alone_over_capacity_is_reported_and_never_refused() {
+    let demand = Box::new(|now| if now < 4.0 { [1.3, 0.2, 0.1, 0.1] } else { [0.1; 4] });
+    let outcome = run(&Scenario { demand, ..Scenario::spike(400.0, 1, 0.0, 0.0..0.0, 14.0) }, 1);
+    assert_eq!(outcome.sum(0..14, 0..1, |tally| tally.refused), 0.0);
+    assert!(outcome.p0_overload_ticks > 100);
+    assert_eq!(outcome.refused(9..14), 0.0);
+}
+
+#[test]
+fn a_retry_storm_favours_first_attempts_and_ends_with_the_spike() {
+    let outcome = run(
+        &Scenario { deadline: 3.5, retries: 2, ..Scenario::spike(400.0, 1, 4.0, 2.0..14.0, 45.0) },
+        1,
+    );
+    assert_protected(&outcome, 6..14, 400.0, 0.1, "retry storm");
+    for tier in 2..4 {
+        let share = |kind: usize| {
+            let [sent, admitted] = [0, 1]
+                .map(|count| outcome.sum(4..14, tier..tier + 1, |tally| tally.syns[kind][count]));
+            admitted / sent
+        };
+        assert!(
+            share(0) >= share(1),
+            "P{tier}: {} of first attempts, {} of retransmissions",
+            share(0),
+            share(1)
+        );
+    }
+    // The last clients of the spike keep trying for 10.5 s, and so do those that they crowd out.
+    assert_eq!(outcome.refused(36..45), 0.0);
+}
+
+#[test]
+fn syns_that_never_complete_do_not_use_up_real_clients_tokens() {
+    for (tier, load) in [(1, 0.7), (0, 2.0), (1, 2.0), (2, 2.0)] {
+        let flood = (
+            Box::new(|now| if now > 3.0 { 100.0 } else { 0.0 }) as crate::scenario::ByTime<f64>,
+            tier,
+        );
+        let outcome =
+            run(&Scenario { flood, ..Scenario::spike(400.0, 1, load, 1.0..16.0, 16.0) }, 1);
+        if load < 1.0 {
+            assert_eq!(outcome.refused(0..16), 0.0);
+        } else {
+            assert_protected(&outcome, 6..16, 400.0, 0.25, &format!("a flood in P{tier}"));
+        }
+    }
+}
+
+#[test]
+fn an_hour_of_overload_holds_latency() {
+    let outcome = run(&Scenario::spike(400.0, 1, 3.0, 1.0..3600.0, 3600.0), 1);
+    for start in [10, 1800, 3500] {
+        assert_protected(&outcome, start..start + 100, 400.0, 0.06, &format!("from {start} s"));
+    }
+}
+
+#[test]
+fn random_overloads_keep_the_order_of_tiers() {
+    for seed in 0..25 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (capacity, cpus) = (200.0 * 20_f64.powf(random.f64()), 1 << random.u8(..5));
+        let demand = [
+            0.05 + 0.3 * random.f64(),
+            0.1 + 2.0 * random.f64(),
+            0.1 + 3.0 * random.f64(),
+            1.0 + 3.0 * random.f64(),
+        ];
+        let scenario = Scenario {
+            demand: Box::new(move |_| demand),
+            cost: [Cost::Constant, Cost::Exponential, Cost::Lognormal][random.usize(..3)],
+            ..Scenario::spike(capacity, cpus, 0.0, 0.0..0.0, 14.0)
+        };
+        let outcome = run(&scenario, seed);
+        let (served, goodput) = (
+            [0, 1, 2, 3].map(|tier| outcome.served(4..14, tier)),
+            outcome.goodput(4..14) / capacity,
+        );
+        let what = format!(
+            "seed {seed}: {capacity:.0}/s on {cpus}, demand {demand:.2?}, served {served:.3?}, goodput {goodput:.2}"
+        );
+        assert!(
+            served[0] >= 0.999
+                && served.is_sorted_by(|higher, lower| higher + 0.001 >= *lower)
+                && goodput >= 0.85,
+            "{what}"
+        );
+    }
+}
+
+#[test]
+fn requests_that_wait_unread_or_for_the_cpu_are_seen_too() {
+    let servers = [
+        (Queue::Unread, Order::OldestFirst),
+        (Queue::Inside, Order::OldestFirst),
+        (Queue::Inside, Order::Shared),
+    ];
+    for (queue, order) in servers {
+        let spike = Scenario::spike(400.0, 2, 4.0, 2.0..14.0, 14.0);
+        let outcome = run(&Scenario { queue, order, uses_cpu: true, ..spike }, 1);
+        assert_protected(&outcome, 8..14, 400.0, 0.3, &format!("{queue:?}, {order:?}"));
+    }
+}
+
+#[test]
+fn long_polls_shed_nothing() {
+    let long_polls = Box::new(|now| if now < 3.0 { 0.0 } else { 1.0 });
+    let calm = Scenario::steady(400.0, 2, 0.7, 20.0);
+    let outcome = run(&Scenario { queue: Queue::Inside, uses_cpu: true, long_polls, ..calm }, 1);
+    assert_eq!(outcome.refused(0..20), 0.0, "{}", outcome.log);
+}
