@@ -13,6 +13,7 @@ pub mod observation;
 mod output;
 mod reading;
 mod replica;
+pub mod request;
 #[cfg(test)]
 mod seeded;
 mod signals;

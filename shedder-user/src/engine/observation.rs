@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use shedder_common::counters::ServiceCounters;
 
-use super::Known;
+use super::{Known, request::RequestEvent};
 
 /// One tick's news. A part that is `None` has not been read anew, and its last value stands.
 #[derive(Clone, Debug, Default)]
@@ -12,6 +12,7 @@ pub struct Observation {
     /// The kernel program's totals so far.
     pub counters: ServiceCounters,
     pub endpoints: Option<Known<Vec<Endpoint>>>,
+    pub requests: Option<Known<Requests>>,
     /// A sample of the connections that completed their handshake, and when each did.
     pub handshakes: Vec<(Connection, Duration)>,
     /// The state of those, and of the ones that the engine asked to have probed. `None` is gone.
@@ -20,6 +21,14 @@ pub struct Observation {
     pub census: Option<Census>,
     /// For each tier, the open connections that could be closed.
     pub evictable: Option<[usize; 4]>,
+}
+
+/// What the kernel has timed since the last observation.
+#[derive(Clone, Debug, Default)]
+pub struct Requests {
+    pub events: Vec<RequestEvent>,
+    /// The share of recent traffic whose requests cannot be timed, since they do not take turns.
+    pub multiplexed_share: Option<f32>,
 }
 
 /// A listener, which may be one of a `SO_REUSEPORT` group, or a UDP socket.
