@@ -117,21 +117,22 @@ impl Crate {
         paths.map(|path| self.resolve(from, path)).filter(|target| target != from).collect()
     }
 
-    /// The files that lie on a circle, or between two.
+    /// The files that lie on a circle, each with those of its imports that lead back to it.
     fn circles(&self) -> Vec<String> {
-        let mut left: BTreeMap<_, _> = self.0.keys().map(|it| (it, self.imports(it))).collect();
-        while let Some(end) = left.keys().copied().find(|name| {
-            !left[name].iter().any(|import| left.contains_key(import))
-                || !left.values().any(|imports| imports.contains(*name))
-        }) {
-            left.remove(end);
-        }
-        let describe = |(name, imports): (&&Name, &BTreeSet<Name>)| {
-            let within = imports.iter().filter(|import| left.contains_key(import));
-            let within: Vec<_> = within.map(|import| import.join("::")).collect();
-            format!("{} → {}", name.join("::"), within.join(", "))
+        let imports: BTreeMap<_, _> = self.0.keys().map(|it| (it, self.imports(it))).collect();
+        let leads = |from: &Name, to: &Name| {
+            let (mut seen, mut pending) = (BTreeSet::new(), vec![from]);
+            while let Some(name) = pending.pop() {
+                pending.extend(imports[name].iter().filter(|import| seen.insert(*import)));
+            }
+            seen.contains(to)
         };
-        left.iter().map(describe).collect()
+        let describe = |name: &Name| {
+            let back = imports[name].iter().filter(|import| leads(import, name));
+            let back: Vec<_> = back.map(|import| import.join("::")).collect();
+            (!back.is_empty()).then(|| format!("{} → {}", name.join("::"), back.join(", ")))
+        };
+        self.0.keys().filter_map(describe).collect()
     }
 
     /// The files that name a path with this segment.
@@ -150,8 +151,11 @@ fn a_circle_is_found_through_re_exports_and_parents() {
     add("a", "pub use b::B; pub use c::C; pub struct A(B);");
     add("a/b", "use crate::d::{self, D as E};");
     add("a/c", "use super::A;");
-    add("d", "fn f() -> crate::a::A {}");
-    assert_eq!(sample.circles(), ["a → a::b", "a::b → d", "d → a"]);
+    add("d", "fn f(_: crate::between::B) -> crate::a::A {}");
+    add("between", "use crate::x::X;");
+    add("x", "use crate::y::Y;");
+    add("y", "use crate::x::X;");
+    assert_eq!(sample.circles(), ["a → a::b", "a::b → d", "d → a", "x → y", "y → x"]);
 }
 
 #[test]

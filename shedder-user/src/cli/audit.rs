@@ -6,7 +6,11 @@ use anyhow::Result;
 use serde::Serialize;
 use shedder_common::Tier;
 
-use super::{Daemon, print, print_json, status::warnings};
+use super::{
+    client::Daemon,
+    output::{print, print_json},
+    status::warnings,
+};
 use crate::{
     config::Unit,
     status::{GroupStatus, Marks, ServiceStatus, ShedSource, Status},

@@ -5,7 +5,7 @@ use std::{fmt::Write, path::PathBuf};
 use anyhow::Result;
 use shedder_common::{Dscp, Tier};
 
-use super::print;
+use super::output::print;
 use crate::{
     config::{
         ActionName, Combine, Config, LIFELINES, Law, NamedDscp, Prefix, Service, Signal,

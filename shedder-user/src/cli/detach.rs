@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::print;
+use super::output::print;
 use crate::datapath;
 
 /// Remove a pinned program from its interfaces, with its counters

@@ -5,7 +5,7 @@ use std::{fmt::Write, net::IpAddr, path::PathBuf};
 use anyhow::{Context, Result, bail};
 use shedder_common::Tier;
 
-use super::{Daemon, print};
+use super::{client::Daemon, output::print};
 use crate::{
     config::{NamedDscp, Source},
     explain::{Protected, Question, explain},

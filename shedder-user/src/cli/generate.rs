@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::CommandFactory;
 
-use super::{Cli, print};
+use super::output::print;
 
 /// Print the completion script for a shell
 #[derive(clap::Args)]
@@ -14,9 +13,9 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn run(self) -> Result<()> {
+    pub fn run(self, mut cli: clap::Command) -> Result<()> {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "shedder", &mut script);
+        clap_complete::generate(self.shell, &mut cli, "shedder", &mut script);
         print(&String::from_utf8(script)?)
     }
 }
@@ -28,7 +27,7 @@ pub struct Manual {
 }
 
 impl Manual {
-    pub fn run(self) -> Result<()> {
-        Ok(clap_mangen::generate_to(Cli::command(), self.directory)?)
+    pub fn run(self, cli: clap::Command) -> Result<()> {
+        Ok(clap_mangen::generate_to(cli, self.directory)?)
     }
 }

@@ -2,11 +2,13 @@
 
 mod audit;
 mod check;
+mod client;
 mod detach;
 mod doctor;
 mod exec;
 mod explain;
 mod generate;
+mod output;
 mod overriding;
 mod pause;
 mod replay;
@@ -18,19 +20,14 @@ mod top;
 
 use std::{
     io::{self, Write},
-    path::PathBuf,
     process::ExitCode,
 };
 
-use anyhow::{Result, bail};
-use clap::{Parser, Subcommand};
+use anyhow::Result;
+use clap::{CommandFactory, Parser, Subcommand};
+use client::Daemon;
 
-use crate::{
-    config::ConfigError,
-    serve::ctl::{self, Request, Response},
-    status::Status,
-    text::printable,
-};
+use crate::{config::ConfigError, serve::ctl::Request, text::printable};
 
 /// Priority load shedding in the Linux kernel
 ///
@@ -71,41 +68,6 @@ enum Command {
     Manual(generate::Manual),
 }
 
-/// How to reach the daemon.
-#[derive(clap::Args)]
-struct Daemon {
-    /// The daemon's control socket
-    #[arg(long, value_name = "PATH", env = "SHEDDER_SOCKET", default_value = ctl::DEFAULT_SOCKET)]
-    socket: PathBuf,
-}
-
-impl Daemon {
-    /// Sends a request and prints what was done.
-    fn tell(&self, request: &Request) -> Result<()> {
-        match ctl::ask(&self.socket, request)? {
-            Response::Done(done) if done.is_empty() => Ok(()),
-            Response::Done(done) => print(&format!("{}\n", printable(&done))),
-            other => bail!("the daemon gave an unexpected answer: {other:?}"),
-        }
-    }
-
-    fn status(&self) -> Result<Status> {
-        match ctl::ask(&self.socket, &Request::Status)? {
-            Response::Status(status) => Ok(*status),
-            other => bail!("the daemon gave an unexpected answer: {other:?}"),
-        }
-    }
-}
-
-/// Writes to standard output, where `print!` would panic on a closed pipe.
-fn print(text: &str) -> Result<()> {
-    Ok(io::stdout().write_all(text.as_bytes())?)
-}
-
-fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(&(serde_json::to_string_pretty(value)? + "\n"))
-}
-
 impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
@@ -124,8 +86,8 @@ impl Command {
             Self::Doctor(command) => command.run(),
             Self::Explain(command) => command.run(),
             Self::Replay(command) => command.run(),
-            Self::Completions(command) => command.run(),
-            Self::Manual(command) => command.run(),
+            Self::Completions(command) => command.run(Cli::command()),
+            Self::Manual(command) => command.run(Cli::command()),
         }
         .map(|()| ExitCode::SUCCESS)
     }

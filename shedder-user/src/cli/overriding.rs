@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use shedder_common::Tier;
 
-use super::Daemon;
+use super::client::Daemon;
 use crate::{config::parse_duration, serve::ctl::Request};
 
 /// Fix the keep-tier for a while, whatever the pressure

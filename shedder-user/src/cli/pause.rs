@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::Daemon;
+use super::client::Daemon;
 use crate::{config::parse_duration, serve::ctl::Request};
 
 /// Admit everything and stop evicting; this outlasts reloads and restarts

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::Daemon;
+use super::client::Daemon;
 use crate::{
     config::{ConfigError, parse_duration},
     serve::ctl::Request,

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, bail};
 
-use super::{Daemon, suggest};
+use super::{client::Daemon, suggest};
 use crate::{
     config::{ConfigError, DEFAULT_PATH, MetricsAddress, Mode, Source},
     daemon, logging, text,

@@ -4,7 +4,10 @@ use std::fmt::Write;
 
 use anyhow::Result;
 
-use super::{Daemon, print, print_json};
+use super::{
+    client::Daemon,
+    output::{print, print_json},
+};
 use crate::{
     status::{ServiceStatus, SignalStatus, Status},
     text::{self, printable},

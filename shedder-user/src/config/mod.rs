@@ -1,6 +1,7 @@
 //! The configuration: a file and flags, checked into types that the rest can trust.
 
 mod check;
+mod checked;
 mod conflict;
 mod decode;
 mod dscp;
@@ -13,93 +14,18 @@ mod prefix;
 mod signal;
 #[cfg(test)]
 mod tests;
+mod unit;
 mod value;
 
-use std::time::Duration;
-
+pub use checked::{Config, Ladder, Quota, Service, SourceRule};
 pub use dscp::NamedDscp;
 pub use error::ConfigError;
 pub use flags::Source;
 pub use load::{DEFAULT_PATH, MAX_FILE_BYTES};
 pub use port::{LIFELINES, PortSpec, protocol_name};
 pub use prefix::Prefix;
-use shedder_common::{Tier, rules::Action};
-pub use signal::{Signal, SignalKind, Unit};
+pub use signal::{Signal, SignalKind};
+pub use unit::Unit;
 pub use value::{
     ActionName, Combine, InterfaceName, Law, MetricsAddress, Mode, QuotaLimit, Rate, parse_duration,
 };
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Config {
-    pub interfaces: Vec<InterfaceName>,
-    pub default_tier: Tier,
-    pub trust_dscp: Vec<Prefix>,
-    pub untrusted_may_lower: bool,
-    pub exempt: Vec<Prefix>,
-    /// The tier of each DSCP value.
-    pub dscp: [Option<Tier>; 64],
-    /// The budget for resets and 503 frames, per service.
-    pub reply_rate: Rate,
-    pub services: Vec<Service>,
-    pub quotas: Vec<Quota>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Service {
-    pub name: String,
-    /// Narrowest first, so that the first to cover a port is the one that applies.
-    pub ports: Vec<PortSpec>,
-    pub observe_ports: Vec<PortSpec>,
-    pub addresses: Vec<Prefix>,
-    pub cgroup: Option<String>,
-    pub actions: [Action; 4],
-    pub retry_after: Duration,
-    pub dry_run: bool,
-    pub law: Law,
-    pub ladder: Ladder,
-    pub combine: Combine,
-    pub evict: Vec<Tier>,
-    pub inherit: bool,
-    pub signals: Vec<Signal>,
-    pub rules: Vec<SourceRule>,
-}
-
-impl Service {
-    /// Whether sockets on this port count towards the service's signals.
-    pub fn observes(&self, tcp: bool, port: u16) -> bool {
-        self.ports.iter().chain(&self.observe_ports).any(|spec| spec.covers(tcp, port))
-    }
-
-    pub fn has_signal(&self, is_wanted: impl Fn(&SignalKind) -> bool) -> bool {
-        self.signals.iter().any(|signal| is_wanted(&signal.kind))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Ladder {
-    /// One to three pressures, ascending, at which the keep-tier becomes 2, 1 and 0.
-    pub thresholds: Vec<f64>,
-    pub hysteresis: f64,
-    pub hold: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct SourceRule {
-    pub sources: Vec<Prefix>,
-    pub tier: Tier,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Quota {
-    pub name: String,
-    pub sources: Vec<Prefix>,
-    /// Empty for all services.
-    pub services: Vec<String>,
-    pub limits: [Option<QuotaLimit>; 4],
-}
-
-impl Quota {
-    pub fn applies_to(&self, service: &Service) -> bool {
-        self.services.is_empty() || self.services.contains(&service.name)
-    }
-}

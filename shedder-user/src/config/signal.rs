@@ -6,6 +6,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
+    Unit,
     decode::OrTable,
     error::{Problem, problem},
     value::{Count, Name, Share, Span},
@@ -63,27 +64,6 @@ impl fmt::Display for SignalKind {
             Self::Threads => "threads",
             Self::App(name) => return write!(f, "app.{name}"),
         })
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Unit {
-    Seconds,
-    Share,
-    Count,
-}
-
-impl Unit {
-    pub fn show(self, value: f64) -> String {
-        let tenths = |value: f64| (value * 10.0).round() / 10.0;
-        match self {
-            Self::Seconds if value < 10.0 => format!("{}ms", tenths(value * 1e3)),
-            Self::Seconds => format!("{}s", tenths(value)),
-            Self::Share => format!("{}%", tenths(value * 100.0)),
-            Self::Count if value < 1e9 => format!("{}", (value * 1e3).round() / 1e3),
-            Self::Count => format!("{value:.2e}"),
-        }
     }
 }
 

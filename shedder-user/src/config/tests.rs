@@ -1,4 +1,7 @@
-use shedder_common::rules::Protocol;
+use shedder_common::{
+    Tier,
+    rules::{Action, Protocol},
+};
 
 use super::*;
 

@@ -3,6 +3,7 @@
 mod accept;
 pub mod ctl;
 pub mod metrics;
+mod metrics_http;
 mod tasks;
 
 pub use tasks::{spawn_control, spawn_metrics};

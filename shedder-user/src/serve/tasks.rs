@@ -8,7 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::{
     accept,
     ctl::{self, ControlSocket, Request, Response},
-    metrics,
+    metrics_http,
 };
 
 type Requests = mpsc::Sender<(Request, oneshot::Sender<Response>)>;
@@ -43,7 +43,7 @@ pub fn spawn_metrics(listener: TcpListener, requests: Requests) -> Result<()> {
         Duration::from_secs(5),
         move |stream| {
             let requests = requests.clone();
-            metrics::serve(stream, move || {
+            metrics_http::serve(stream, move || {
                 let response = ask(requests.clone(), Request::Status);
                 async {
                     if let Response::Status(status) = response.await { Some(*status) } else { None }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use shedder_common::rules::Action;
 
-use super::{Findings, cause_and_fix};
+use super::findings::{Findings, cause_and_fix};
 use crate::{
     config::Config,
     datapath,

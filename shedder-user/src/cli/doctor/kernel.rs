@@ -1,6 +1,6 @@
 //! Findings about the kernel and this process's privileges.
 
-use super::Findings;
+use super::findings::Findings;
 use crate::{
     datapath::{self, Program},
     privileges::{self, Capability},

@@ -1,5 +1,6 @@
 //! `shedder doctor`.
 
+mod findings;
 mod interface;
 mod kernel;
 mod services;
@@ -7,12 +8,10 @@ mod services;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use findings::Findings;
 
-use super::{print, suggest};
-use crate::{
-    config::{DEFAULT_PATH, InterfaceName, Source},
-    text::printable,
-};
+use super::{output::print, suggest};
+use crate::config::{DEFAULT_PATH, InterfaceName, Source};
 
 /// Check that this host and a configuration are ready; attaches nothing
 #[derive(clap::Args)]
@@ -23,38 +22,6 @@ pub struct Doctor {
     /// The configuration to check [default: /etc/shedder/shedder.toml if there is one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-}
-
-#[derive(Default)]
-struct Findings {
-    text: String,
-    failures: usize,
-}
-
-impl Findings {
-    fn add(&mut self, label: &str, subject: &str, found: &str, fix: Option<&str>) {
-        self.text += &format!("{label:4}  {}: {}\n", printable(subject), printable(found));
-        self.text.extend(fix.map(|fix| format!("      fix: {}\n", printable(fix))));
-    }
-
-    fn ok(&mut self, subject: &str, found: &str) {
-        self.add("ok", subject, found, None);
-    }
-
-    fn warn(&mut self, subject: &str, found: &str, fix: &str) {
-        self.add("warn", subject, found, Some(fix));
-    }
-
-    /// Something that keeps `shedder run` from starting.
-    fn fail(&mut self, subject: &str, found: &str, fix: &str) {
-        self.failures += 1;
-        self.add("FAIL", subject, found, Some(fix));
-    }
-}
-
-/// Splits one of shedder's messages, which give the cause and then the fix.
-fn cause_and_fix<'a>(message: &'a str, otherwise: &'a str) -> (&'a str, &'a str) {
-    message.split_once("; ").unwrap_or((message, otherwise))
 }
 
 impl Doctor {

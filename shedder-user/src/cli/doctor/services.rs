@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use shedder_common::Tier;
 
-use super::{Findings, cause_and_fix};
+use super::findings::{Findings, cause_and_fix};
 use crate::{
     clock,
     config::{Config, Service, SignalKind, Source},

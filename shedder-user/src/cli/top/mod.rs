@@ -18,7 +18,7 @@ use ratatui::{
     widgets::Paragraph,
 };
 
-use super::Daemon;
+use super::client::Daemon;
 use crate::{config::ConfigError, status::Status};
 
 const REFRESH: Duration = Duration::from_millis(500);

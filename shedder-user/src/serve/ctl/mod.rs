@@ -1,70 +1,9 @@
 //! The control socket: one line of JSON each way.
 
 mod client;
+mod messages;
 mod server;
 
-use std::time::Duration;
-
 pub use client::{DEFAULT_SOCKET, ask};
-use serde::{Deserialize, Serialize};
+pub use messages::{MAX_REQUEST_BYTES, Request, Response};
 pub use server::{ControlSocket, serve};
-use shedder_common::Tier;
-
-use crate::{
-    explain::{Explanation, Question},
-    status::Status,
-};
-
-pub const MAX_REQUEST_BYTES: usize = 64 << 10;
-/// The longest that an override, a pause or a report may last.
-const MAX_DURATION: Duration = Duration::from_hours(24 * 366);
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "command", rename_all = "kebab-case")]
-pub enum Request {
-    Status,
-    Override { keep_tier: Tier, lasting: Duration, service: Option<String> },
-    ClearOverride { service: Option<String> },
-    Pause { lasting: Option<Duration> },
-    Resume,
-    Reload,
-    Report { name: String, value: f64, lasting: Duration, service: Option<String> },
-    Explain(Question),
-}
-
-impl Request {
-    pub fn parse(line: &[u8]) -> Result<Self, String> {
-        if line.len() > MAX_REQUEST_BYTES {
-            return Err("the message is larger than the limit of 64 KiB".into());
-        }
-        let request = serde_json::from_slice(line).map_err(|error| {
-            format!(
-                "not a control message ({error}); use the `shedder` command of the daemon's release"
-            )
-        })?;
-        match request {
-            Self::Override { lasting, .. }
-            | Self::Pause { lasting: Some(lasting) }
-            | Self::Report { lasting, .. }
-                if lasting > MAX_DURATION =>
-            {
-                Err("the duration is longer than the limit of a year".into())
-            }
-            Self::Report { value, .. } if !(value.is_finite() && value >= 0.0) => {
-                Err("the value must be a number of zero or more".into())
-            }
-            request => Ok(request),
-        }
-    }
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Response {
-    Status(Box<Status>),
-    Explanation(Explanation),
-    Done(String),
-    /// The request or the configuration is at fault: exit status 2.
-    Refused(String),
-    Failed(String),
-}

@@ -1,10 +1,7 @@
 //! The status as Prometheus metrics.
 
-mod http;
-
 use std::fmt;
 
-pub use http::serve;
 use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, NoLabelSet},
@@ -182,7 +179,7 @@ pub fn render(status: Status) -> Result<String, fmt::Error> {
 }
 
 /// The same in Prometheus's older text format, which names a counter's family with its `_total`.
-fn to_classic(open_metrics: &str) -> String {
+pub fn to_classic(open_metrics: &str) -> String {
     let lines: Vec<_> = open_metrics.lines().filter(|line| *line != "# EOF").collect();
     let is_counter = |line: &&str| line.starts_with("# TYPE ") && line.ends_with(" counter");
     let convert = |(index, line): (usize, &&str)| {

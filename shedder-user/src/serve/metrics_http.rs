@@ -10,7 +10,7 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 
-use super::{render, to_classic};
+use super::metrics::{render, to_classic};
 use crate::status::Status;
 
 /// Answers one scrape.
