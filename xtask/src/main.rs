@@ -72,7 +72,7 @@ fn main() -> Result<()> {
         Task::Lint => lint(),
         Task::Vm { series } => {
             setup::tools(setup::VM_TOOLS)?;
-            let tests = build_tests()?;
+            let (tests, _) = build_tests()?;
             series
                 .iter()
                 .try_for_each(|series| vm::test(series, &tests, &Profile::Test.directory()))
@@ -117,26 +117,26 @@ fn lab(what: &str, tools: &[setup::Tool], arguments: &[OsString]) -> Result<()> 
     )
 }
 
-/// Builds the tests, and returns the one that needs root.
-fn build_tests() -> Result<PathBuf> {
+/// Builds the tests. Returns the executable that needs root, and all the others.
+fn build_tests() -> Result<(PathBuf, Vec<PathBuf>)> {
     run(cargo("test").arg("--no-run"))?;
     let listing =
         shell::output(cargo("test").args(["--no-run", "--quiet", "--message-format=json"]))?;
-    let mut executables = listing
-        .split("\"executable\":\"")
-        .filter_map(|rest| Some(PathBuf::from(rest.split_once('"')?.0)));
-    let is_it = |path: &PathBuf| {
+    let executables = listing.lines().filter_map(|artifact| {
+        let (profile, rest) = artifact.split_once("\"profile\":")?.1.split_once('}')?;
+        let path = rest.split_once("\"executable\":\"")?.1.split_once('"')?.0;
+        profile.contains("\"test\":true").then(|| PathBuf::from(path))
+    });
+    let (mut kernel, others): (Vec<_>, _) = executables.partition(|path| {
         path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("kernel-"))
-    };
-    executables.find(is_it).context("cargo built no kernel test")
+    });
+    Ok((kernel.pop().context("cargo built no kernel test")?, others))
 }
 
 fn test(filter: Option<&str>) -> Result<()> {
     setup::tools(setup::NETWORK_TOOLS)?;
-    let kernel_tests = build_tests()?;
-    run(cargo("test")
-        .args(["--lib", "--test", "cli", "--test", "layers", "--test", "simulation"])
-        .args(filter))?;
+    let (kernel_tests, others) = build_tests()?;
+    others.iter().try_for_each(|tests| run(Command::new(tests).args(filter)))?;
     run(cargo("test").arg("--doc").args(filter))?;
     run(as_root(kernel_tests)?.args(filter))
 }
