@@ -33,3 +33,9 @@ pub fn classify(rules: &Rules, port: Port, source: Source, dscp: Dscp) -> (Tier,
         (Some(_), false) => (unmarked, Marking::Ignored),
     }
 }
+
+/// The tier of a connection that the table of verdicts does not have.
+#[inline(always)]
+pub(crate) fn presumed_tier(rules: &Rules, port: Port, source: Source, dscp: Dscp) -> Tier {
+    if source.is_exempt() { Tier::P0 } else { classify(rules, port, source, dscp).0 }
+}

@@ -42,7 +42,7 @@ impl Keys {
         let (source, destination) = (tuple.source, tuple.destination);
         // Arranged so that the last three terms are zero for IPv4.
         let sum = mix(source.low << 32 | destination.low & 0xffff_ffff, 0)
-            .wrapping_add(mix(tuple.ports() << 32 | u64::from(isn), 1))
+            .wrapping_add(mix(tuple.ports << 32 | u64::from(isn), 1))
             .wrapping_add(mix(source.high, 2))
             .wrapping_add(mix(destination.high, 3))
             .wrapping_add(mix(

@@ -17,7 +17,9 @@ pub mod flow;
 pub mod gate;
 pub mod maps;
 pub mod mark;
+pub mod mptcp;
 pub mod packet;
+mod quic;
 pub mod quota;
 pub mod reply;
 pub mod responder;
@@ -25,6 +27,7 @@ pub mod rules;
 #[cfg(feature = "std")]
 pub mod socket;
 mod tier;
+pub mod timing;
 pub mod verdict;
 pub mod watch;
 mod word;

@@ -6,6 +6,7 @@ use crate::{
     counters::{GroupCounters, ServiceCounters},
     flow::Keys,
     gate::Gate,
+    mptcp::ListenerSlot,
     packet::Tuple,
     rules::{GroupId, Rules, ServiceId},
 };
@@ -51,7 +52,9 @@ pub struct Shared {
     pub replies: Word,
     pub next_handshake_sample: Word,
     pub next_refusal_sample: Word,
-    padding: [u64; 4],
+    /// The budget for MPTCP joins that pass unjudged.
+    pub joins: Word,
+    padding: [u64; 3],
 }
 
 /// The words that all services share.
@@ -93,6 +96,7 @@ pub trait Maps {
     fn watch(&self, slot: u32) -> Option<&Word>;
     fn exchange(&self, slot: u32) -> Option<&[Word; 2]>;
     fn open(&self, slot: u32) -> Option<&Word>;
+    fn listener(&self, slot: u32) -> Option<&ListenerSlot>;
     fn count(&self, service: ServiceId, update: impl FnOnce(&mut ServiceCounters));
     fn count_group(&self, group: GroupId, update: impl FnOnce(&mut GroupCounters));
     fn count_unparsed(&self);

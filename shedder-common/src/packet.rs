@@ -62,7 +62,7 @@ pub struct Address {
 
 impl Address {
     #[inline(always)]
-    const fn v4(address: u32) -> Self {
+    pub(crate) const fn v4(address: u32) -> Self {
         Self { high: 0, low: 0xffff << 32 | address as u64 }
     }
 
@@ -97,7 +97,7 @@ pub struct Tuple {
     pub source: Address,
     pub destination: Address,
     /// The source port above the destination port, as on the wire.
-    ports: u64,
+    pub(crate) ports: u64,
 }
 
 impl Tuple {
@@ -117,11 +117,6 @@ impl Tuple {
     #[inline(always)]
     pub const fn destination_port(&self) -> u16 {
         self.ports as u16
-    }
-
-    #[inline(always)]
-    pub(crate) const fn ports(&self) -> u64 {
-        self.ports
     }
 }
 
@@ -307,16 +302,6 @@ impl Packet {
         let bytes = frame.bytes(headers.transport + usize::from(self.header_len & 0x3c))?;
         (usize::from(self.payload_len) >= N).then_some(bytes)
     }
-
-    /// Whether the datagram starts with a QUIC v1 or v2 Initial packet.
-    #[inline(always)]
-    pub fn is_quic_initial(&self, frame: &(impl Frame + ?Sized), headers: &Headers) -> bool {
-        const V1: u32 = 1;
-        const V2: u32 = 0x6b33_43cf;
-        // The mask keeps the long-header bit and the type; the fixed bit may be greased (RFC 9287).
-        self.payload::<5>(frame, headers)
-            .is_some_and(|quic| matches!((be32(quic, 1), quic[0] & 0xb0), (V1, 0x80) | (V2, 0x90)))
-    }
 }
 
 #[inline(always)]
@@ -335,6 +320,6 @@ pub(crate) fn be32<const N: usize>(header: &[u8; N], at: usize) -> u32 {
 }
 
 #[inline(always)]
-fn be64<const N: usize>(header: &[u8; N], at: usize) -> u64 {
+pub(crate) fn be64<const N: usize>(header: &[u8; N], at: usize) -> u64 {
     u64::from_be_bytes(field(header, at))
 }

@@ -216,6 +216,8 @@ pub struct Rules {
     pub quotas: [[Quota; 4]; MAX_GROUPS],
     /// For UDP and TCP, by port: a [`Port`], or a tree of them over the destination address.
     pub ports: [[Link; 1 << 16]; 2],
+    /// By TCP port: the [`Port`] of a listener that is measured but not shed, or zero.
+    pub observed: [u16; 1 << 16],
     pub nodes: [Node; MAX_NODES],
     pub sources: [[Source; MAX_SERVICES]; MAX_PREFIXES + 1],
 }
@@ -225,6 +227,18 @@ impl Rules {
     pub fn port(&self, tcp: bool, port: u16, destination: Address) -> Option<Port> {
         let table = if tcp { &self.ports[1] } else { &self.ports[0] };
         let answer = self.search(table[usize::from(port)], destination);
+        (answer != 0).then_some(Port(answer))
+    }
+
+    /// Whether a TCP port is protected on any address.
+    #[inline(always)]
+    pub fn lists_tcp(&self, port: u16) -> bool {
+        self.ports[1][usize::from(port)].0 != 0
+    }
+
+    #[inline(always)]
+    pub fn observed_port(&self, port: u16) -> Option<Port> {
+        let answer = self.observed[usize::from(port)];
         (answer != 0).then_some(Port(answer))
     }
 

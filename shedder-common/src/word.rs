@@ -2,7 +2,7 @@
 
 use core::cell::UnsafeCell;
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 
 /// Nanoseconds.
 pub type Nanos = u64;
@@ -38,5 +38,27 @@ impl Word {
         }
         #[cfg(not(target_arch = "bpf"))]
         self.set(self.get().wrapping_add(amount));
+    }
+}
+
+/// Like a [`Word`], for a smaller number that is only read and written.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub(crate) struct Volatile<T>(UnsafeCell<T>);
+
+// SAFETY: the only field is a `T`.
+unsafe impl<T: Zeroable> Zeroable for Volatile<T> {}
+
+impl<T: Pod> Volatile<T> {
+    #[inline(always)]
+    pub(crate) fn get(&self) -> T {
+        // SAFETY: the cell is aligned, no reference into it exists, and any bits are a `T`.
+        unsafe { self.0.get().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&self, value: T) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.get().write_volatile(value) }
     }
 }

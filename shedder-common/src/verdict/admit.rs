@@ -12,7 +12,7 @@ use crate::{
     flow::{Flow, FlowHash, Seen},
     maps::{Maps, Nanos, Settings},
     packet::{Frame, Headers, Packet},
-    quota, responder,
+    quic, quota, responder,
     rules::{Action, Port, Protocol, Rules, ServiceId, Source},
     watch::Handshake,
 };
@@ -51,7 +51,7 @@ pub fn admit(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers)
     let service = arrival.port.service();
     if !headers.tcp
         && arrival.port.is(Protocol::Quic)
-        && !arrival.packet.is_quic_initial(frame, headers)
+        && !quic::is_initial(frame, headers, &arrival.packet)
     {
         maps.count(service, |counters| count_datagram(counters, &arrival.packet));
         return Outcome::pass(Reason::Established);
@@ -74,7 +74,10 @@ fn judge(
 ) -> Option<(Verdict, Reason, Tier)> {
     let Arrival { rules, ref packet, port } = *arrival;
     let service = port.service();
-    let hash = maps.settings()?.keys.hash(&packet.tuple, packet.seq);
+    // What tells apart the connections of one tuple. Plain UDP makes no use of it.
+    let serial =
+        if headers.tcp { packet.seq } else { quic::source_id(frame, headers).unwrap_or(0) };
+    let hash = maps.settings()?.keys.hash(&packet.tuple, serial);
     let source = arrival.source()?;
     let flow = Flow::new(maps.flow(hash.flow_slot())?, hash);
     // Plain UDP has no flows: every datagram is a first attempt.

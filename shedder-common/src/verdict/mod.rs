@@ -2,17 +2,20 @@
 
 mod admit;
 mod arrival;
+mod join;
 mod outcome;
 mod segment;
 
 pub use admit::admit;
 use arrival::{features, unparsed};
+pub use join::{may_be_join, passes_as_join};
 pub use outcome::{Outcome, Reason, Verdict};
 pub use segment::segment;
 
 use crate::{
     Tier,
     maps::{Maps, Settings},
+    mptcp::Mptcp,
     packet::{ACK, Frame, Headers, RST, SYN, Skip, be16, be32},
     rules::ServiceId,
     watch::Handshake,
@@ -36,6 +39,12 @@ pub fn decide(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Outcome {
     };
     match triage(frame, maps, &headers) {
         Triage::Pass(reason) => Outcome::pass(reason),
+        Triage::Attempt
+            if may_be_join(frame, &headers)
+                && passes_as_join(frame, maps, &headers, Mptcp::read(frame, headers.transport)) =>
+        {
+            Outcome::pass(Reason::Established)
+        }
         Triage::Attempt => admit(frame, maps, &headers),
         Triage::Segment(completed) => segment(frame, maps, &headers, completed),
     }

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Tier,
     bucket::sample_is_due,
-    classify::classify,
+    classify::presumed_tier,
     flow::{Flow, Seen},
     maps::{Maps, Settings},
     packet::{Frame, Headers},
@@ -71,6 +71,5 @@ fn inherited_tier(maps: &impl Maps, arrival: &Arrival) -> Option<Tier> {
     if let Seen::Admitted { tier, as_retry } = flow.recall(maps.now()) {
         return Some(if as_retry { tier.for_retry() } else { tier });
     }
-    let source = arrival.source()?;
-    Some(if source.is_exempt() { Tier::P0 } else { classify(rules, *port, source, packet.dscp).0 })
+    Some(presumed_tier(rules, *port, arrival.source()?, packet.dscp))
 }

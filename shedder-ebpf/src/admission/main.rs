@@ -1,4 +1,5 @@
-//! The XDP program: runs the shared verdict logic and carries out the verdict.
+//! The XDP program: runs the shared verdict logic and carries out the verdict. The tc programs that
+//! time requests are in the same object, to share its rules and tables.
 
 #![no_std]
 #![no_main]
@@ -6,8 +7,10 @@
 
 mod frame;
 mod maps;
+mod packed;
 #[path = "../runtime.rs"]
 mod runtime;
+mod timing;
 
 use core::ops::ControlFlow;
 
@@ -23,13 +26,18 @@ use shedder_common::{
     Tier,
     maps::Maps,
     mark,
-    packet::{Headers, Network, Packet},
+    mptcp::Mptcp,
+    packet::{Headers, Packet},
     reply::Reply,
     rules::ServiceId,
     verdict::{self, Outcome, Triage, Verdict},
 };
 
-use crate::{frame::XdpFrame, maps::Kernel};
+use crate::{
+    frame::XdpFrame,
+    maps::Kernel,
+    packed::{pack, unpack},
+};
 
 #[xdp(frags)]
 #[inline(always)]
@@ -73,6 +81,11 @@ fn handle(context: *mut xdp_md, frame: &XdpFrame, headers: &Headers) -> ControlF
     let maps = Kernel::new(context);
     match verdict::triage(frame, &maps, headers) {
         Triage::Pass(_) => ControlFlow::Break(XDP_PASS),
+        Triage::Attempt
+            if verdict::may_be_join(frame, headers) && join(context, pack(headers)) != 0 =>
+        {
+            ControlFlow::Break(XDP_PASS)
+        }
         Triage::Attempt => {
             ControlFlow::Break(carry_out(context, headers, verdict::admit(frame, &maps, headers)))
         }
@@ -121,17 +134,19 @@ fn send(context: *mut xdp_md, headers: u64, seq: u32, ack: u32, rest: u32) -> u3
     sent.map_or(XDP_DROP, |()| XDP_TX)
 }
 
-#[inline(always)]
-fn pack(&Headers { network, transport, tcp, source_tail }: &Headers) -> u64 {
-    let flags = u64::from(network.v6) << 1 | u64::from(tcp);
-    u64::from(source_tail) << 32 | (transport as u64) << 16 | (network.offset as u64) << 8 | flags
+/// Nonzero if a SYN passes as an MPTCP join. Global, as is the next, to be verified once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn join(context: *mut xdp_md, headers: u64) -> u32 {
+    let option = Mptcp(syn_option(context, headers));
+    let (frame, maps) = (XdpFrame::new(context), Kernel::new(context));
+    verdict::passes_as_join(&frame, &maps, &unpack(headers), option).into()
 }
 
-#[inline(always)]
-fn unpack(bits: u64) -> Headers {
-    let network = Network { offset: (bits >> 8) as usize & 0x1f, v6: bits & 2 != 0 };
-    let transport = (bits >> 16) as usize & 0x7fff;
-    Headers { network, transport, tcp: bits & 1 != 0, source_tail: (bits >> 32) as u32 }
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn syn_option(context: *mut xdp_md, headers: u64) -> u32 {
+    Mptcp::read(&XdpFrame::new(context), unpack(headers).transport).0
 }
 
 #[inline(always)]

@@ -23,6 +23,7 @@ use shedder_common::{
         AllServices, EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample,
         Settings, Shared, WATCH_SLOTS, Word,
     },
+    mptcp::{LISTENER_SLOTS, ListenerSlot},
     opaque,
     packet::Tuple,
     reply::Buffer,
@@ -81,6 +82,8 @@ static EXCHANGES: Array<[Word; 2], EXCHANGE_SLOTS> = Array::new();
 #[btf_map]
 static OPEN: Array<Word, OPEN_SLOTS> = Array::new();
 #[btf_map]
+pub static LISTENERS: Array<ListenerSlot, LISTENER_SLOTS> = Array::new();
+#[btf_map]
 static SAMPLES: RingBuf<Sample, { 1 << 17 }> = RingBuf::new();
 #[btf_map]
 static NEXT_LOG: Array<Word, 1> = Array::new();
@@ -114,9 +117,27 @@ pub fn launder(value: u64) -> Option<u64> {
 }
 
 #[inline(always)]
-fn now() -> Nanos {
+pub fn now() -> Nanos {
     // SAFETY: the helper takes no arguments. The verifier turns it into one load.
     unsafe { bpf_jiffies64() }.wrapping_mul(SETTINGS.get().tick_ns)
+}
+
+#[inline(always)]
+pub fn settings() -> &'static Settings {
+    SETTINGS.get()
+}
+
+#[inline(always)]
+pub fn rules() -> Option<&'static Rules> {
+    let is_first = SETTINGS.get().features & Settings::SECOND_RULES == 0;
+    let rules = if is_first { FIRST_RULES.get() } else { SECOND_RULES.get() };
+    // SAFETY: the address is unchanged. Hiding it keeps the compiler from choosing again at each use.
+    unsafe { (opaque(core::ptr::from_ref(rules) as usize) as *const Rules).as_ref() }
+}
+
+#[inline(always)]
+pub fn flow(slot: u32) -> Option<&'static Word> {
+    FLOWS.get().get(slot as usize)
 }
 
 pub struct Kernel {
@@ -138,15 +159,12 @@ impl Maps for Kernel {
 
     #[inline(always)]
     fn settings(&self) -> Option<&Settings> {
-        Some(SETTINGS.get())
+        Some(settings())
     }
 
     #[inline(always)]
     fn rules(&self) -> Option<&Rules> {
-        let is_first = SETTINGS.get().features & Settings::SECOND_RULES == 0;
-        let rules = if is_first { FIRST_RULES.get() } else { SECOND_RULES.get() };
-        // SAFETY: the address is unchanged. Hiding it keeps the compiler from choosing again at each use.
-        unsafe { (opaque(core::ptr::from_ref(rules) as usize) as *const Rules).as_ref() }
+        rules()
     }
 
     #[inline(always)]
@@ -171,7 +189,7 @@ impl Maps for Kernel {
 
     #[inline(always)]
     fn flow(&self, slot: u32) -> Option<&Word> {
-        FLOWS.get().get(slot as usize)
+        flow(slot)
     }
 
     #[inline(always)]
@@ -187,6 +205,11 @@ impl Maps for Kernel {
     #[inline(always)]
     fn open(&self, slot: u32) -> Option<&Word> {
         OPEN.get(slot)
+    }
+
+    #[inline(always)]
+    fn listener(&self, slot: u32) -> Option<&ListenerSlot> {
+        LISTENERS.get(slot)
     }
 
     #[inline(always)]

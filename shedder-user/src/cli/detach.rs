@@ -21,6 +21,10 @@ impl Detach {
             0 => "nothing was pinned there\n".into(),
             1 => "detached from 1 interface\n".into(),
             count => format!("detached from {count} interfaces\n"),
-        })
+        })?;
+        match datapath::remove_leftover_filters()? {
+            0 => Ok(()),
+            _ => print("removed the tc filters that a killed daemon had left\n"),
+        }
     }
 }

@@ -6,16 +6,18 @@ use super::{
     links::{Change, Links},
     plan::Plan,
     reflect::Reflection,
+    timed_links::TimedLinks,
 };
 use crate::{
     config::Mode,
-    datapath::{Counters, Pins, Program, Staged},
+    datapath::{Counters, Pins, Program, Staged, TimingHooks},
     rules::Compiled,
 };
 
 pub struct Installation {
     program: Program,
     pub links: Links,
+    pub timed: TimedLinks,
     pins: Option<Pins>,
     reflection: Reflection,
 }
@@ -30,6 +32,7 @@ pub struct Prepared {
 impl Installation {
     pub fn new(
         mut program: Program,
+        timing: Result<TimingHooks>,
         mut pins: Option<Pins>,
         mode: Mode,
         (plan, compiled): (&Plan, &Compiled),
@@ -46,7 +49,7 @@ impl Installation {
             pins.keep_counters(counters)?;
             pins.record(&plan.ids)?;
         }
-        Ok(Self { program, links, pins, reflection })
+        Ok(Self { program, links, timed: TimedLinks::new(timing), pins, reflection })
     }
 
     pub fn prepare(&mut self, plan: &Plan, compiled: &Compiled) -> Result<Prepared> {
@@ -78,9 +81,11 @@ impl Installation {
 
     /// Attaches again where a link was lost. `changed` says that the kernel reported a change to some interface.
     pub fn repair_links(&mut self, changed: bool) {
-        if self.links.repair(&self.program, changed) {
+        let has_moved = self.links.repair(&self.program, changed);
+        if has_moved {
             self.pin(None);
         }
+        self.timed.follow(&self.links, changed || has_moved);
     }
 
     pub fn leave(mut self) {

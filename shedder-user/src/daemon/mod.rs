@@ -14,6 +14,7 @@ mod run;
 mod shed_sources;
 mod supervisor;
 mod threads;
+mod timed_links;
 
 pub use forwarding::forwarding_warning;
 pub use options::Options;

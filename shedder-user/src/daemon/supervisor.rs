@@ -20,7 +20,7 @@ use super::{
 use crate::{
     clock::{self, Deadline},
     config::{Config, ConfigError, SignalKind, Source},
-    datapath::{Counters, DebugLog, Loaded, Pins, Program},
+    datapath::{Counters, DebugLog, Loaded, Pins, Program, Timing},
     explain, logging,
     privileges::{self, Capability},
     rules::Ids,
@@ -59,14 +59,18 @@ impl Supervisor {
     ) -> Result<(Self, Option<DebugLog>)> {
         let pins = options.pin.as_deref().map(Pins::open).transpose()?;
         let earlier = pins.as_ref().map(Pins::ids).transpose()?.unwrap_or_default();
-        let Loaded { program, gates, counters, samples, open_tiers, debug_log } =
+        let Loaded { mut program, gates, counters, samples, open_tiers, debug_log } =
             Program::load(pins.as_ref())?;
+        let (hooks, feed) = match program.load_timing() {
+            Ok(Timing { hooks, feed }) => (Ok(hooks), Some(feed)),
+            Err(error) => (Err(error), None),
+        };
         let (plan, compiled) = Plan::compile(config, &earlier)?;
         let installation =
-            Installation::new(program, pins, options.mode, (&plan, &compiled), &counters)?;
+            Installation::new(program, hooks, pins, options.mode, (&plan, &compiled), &counters)?;
         drop(compiled);
         let counters = Arc::new(counters);
-        let threads = Threads::start(gates, counters.clone(), samples, open_tiers, kept)?;
+        let threads = Threads::start(gates, counters.clone(), samples, feed, open_tiers, kept)?;
         privileges::keep_only(kept)?;
         logging::start_writer();
         let mut supervisor = Self {
@@ -94,6 +98,8 @@ impl Supervisor {
             self.plan.newcomers(earlier).try_for_each(|id| self.counters.reset_service(id));
         let counted = self.quotas.configure(clock::now(), &self.plan, earlier, &self.counters);
         let told = self.threads.configure(&self.plan).await;
+        self.installation.timed.configure(&self.plan.config, &self.installation.links);
+        self.tell_of_timing();
         self.reporter.forget();
         if let Err(error) = cleared.and(counted).and(told) {
             log::error!("{error:#}");
@@ -255,7 +261,8 @@ impl Supervisor {
         self.repair_links(false);
         let mut status = self.reporter.status(&self.threads, &self.counters).await?;
         let links = &self.installation.links;
-        let own = links.warnings().chain(forwarding_warning(&self.plan.config));
+        let own = links.warnings().chain(self.installation.timed.warnings());
+        let own = own.chain(forwarding_warning(&self.plan.config));
         status.warnings.splice(0..0, own.chain(self.reloads.failure.clone()));
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -273,6 +280,13 @@ impl Supervisor {
 
     pub fn repair_links(&mut self, changed: bool) {
         self.installation.repair_links(changed);
+        self.tell_of_timing();
+    }
+
+    fn tell_of_timing(&mut self) {
+        if let Some(attached) = self.installation.timed.take_news() {
+            self.threads.tell_of_timing(attached);
+        }
     }
 
     /// What has to be done a few times a second. Fails if the daemon cannot go on.

@@ -1,5 +1,6 @@
 //! The BPF programs and their maps. Nothing else uses aya.
 
+mod clsact;
 mod connections;
 mod counters;
 mod gates;
@@ -11,7 +12,9 @@ mod per_cpu;
 mod pins;
 mod program;
 mod sys;
+mod timing;
 
+pub use clsact::remove_leftover_filters;
 pub use connections::{OpenTiers, Samples};
 pub use counters::Counters;
 pub use gates::Gates;
@@ -20,3 +23,4 @@ pub use object::FLOOR;
 pub use pins::{Pins, detach, is_on_bpffs};
 pub use program::{DebugLog, Loaded, Program, Staged};
 pub use sys::test_run;
+pub use timing::{Hook, Timing, TimingFeed, TimingHooks, TimingLink};

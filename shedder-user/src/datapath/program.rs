@@ -15,6 +15,7 @@ use super::{
     object::{ADMISSION, CLOCK_PROGRAM, PROGRAM, Plain, take_map},
     pins::Pins,
     sys,
+    timing::Timing,
 };
 use crate::{clock, privileges, rules::Compiled};
 
@@ -94,6 +95,12 @@ impl Program {
             open_tiers,
             debug_log,
         })
+    }
+
+    /// Loads the programs that time requests under these rules. It works once, and needs the same
+    /// privileges as [`Self::load`]. After an error the admission program is as it was.
+    pub fn load_timing(&mut self) -> Result<Timing> {
+        Timing::load(&mut self.ebpf)
     }
 
     /// Stages new rules and switches to them.

@@ -14,7 +14,15 @@ use std::{
     time::Duration,
 };
 
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type};
+use aya_obj::generated::{
+    BPF_F_BEFORE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
 
 /// Runs a command on attributes that are zero but for what `fill` sets. Returns its result, and the
 /// attributes as the kernel left them.
@@ -40,10 +48,32 @@ fn raw(fd: &impl AsFd) -> u32 {
 /// Attaches an XDP program. The kernel refuses if the interface has one, and detaches this one when
 /// the last descriptor or pin of the link goes.
 pub fn create_link(program: impl AsFd, interface: u32, flags: u32) -> io::Result<OwnedFd> {
+    link(program, interface, bpf_attach_type::BPF_XDP, flags)
+}
+
+/// Attaches a tc program ahead of all others, until the link's descriptor is closed.
+pub fn create_tcx_link(
+    program: impl AsFd,
+    interface: u32,
+    direction: Direction,
+) -> io::Result<OwnedFd> {
+    let kind = match direction {
+        Direction::Ingress => bpf_attach_type::BPF_TCX_INGRESS,
+        Direction::Egress => bpf_attach_type::BPF_TCX_EGRESS,
+    };
+    link(program, interface, kind, BPF_F_BEFORE)
+}
+
+fn link(
+    program: impl AsFd,
+    interface: u32,
+    kind: bpf_attach_type,
+    flags: u32,
+) -> io::Result<OwnedFd> {
     let fill = |attributes: &mut bpf_attr| {
         attributes.link_create.__bindgen_anon_1.prog_fd = raw(&program);
         attributes.link_create.__bindgen_anon_2.target_ifindex = interface;
-        attributes.link_create.attach_type = bpf_attach_type::BPF_XDP as u32;
+        attributes.link_create.attach_type = kind as u32;
         attributes.link_create.flags = flags;
     };
     // SAFETY: there is no pointer, and the command returns a new descriptor.
@@ -65,8 +95,7 @@ pub fn detach_link(link: impl AsFd) -> io::Result<()> {
     unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, fill).map(drop) }
 }
 
-/// The interface that an XDP link is on, zero if it has gone, and the id of its program.
-pub fn link_target(link: impl AsFd) -> io::Result<(u32, u32)> {
+fn link_info(link: impl AsFd, kind: bpf_link_type) -> io::Result<bpf_link_info> {
     // SAFETY: every field is a number.
     let mut info: bpf_link_info = unsafe { std::mem::zeroed() };
     let fill = |attributes: &mut bpf_attr| {
@@ -76,9 +105,19 @@ pub fn link_target(link: impl AsFd) -> io::Result<(u32, u32)> {
     };
     // SAFETY: the pointer is to `info`, and the length is its size.
     unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, fill)? };
-    if info.type_ != bpf_link_type::BPF_LINK_TYPE_XDP as u32 {
-        return Err(io::Error::other("not an XDP link"));
-    }
+    if info.type_ == kind as u32 { Ok(info) } else { Err(io::Error::other("another kind of link")) }
+}
+
+/// The interface that a tcx link is on, or zero if it has been detached.
+pub fn tcx_interface(link: impl AsFd) -> io::Result<u32> {
+    let info = link_info(link, bpf_link_type::BPF_LINK_TYPE_TCX)?;
+    // SAFETY: the type says which member the kernel filled.
+    Ok(unsafe { info.__bindgen_anon_1.tcx.ifindex })
+}
+
+/// The interface that an XDP link is on, zero if it has gone, and the id of its program.
+pub fn link_target(link: impl AsFd) -> io::Result<(u32, u32)> {
+    let info = link_info(link, bpf_link_type::BPF_LINK_TYPE_XDP)?;
     // SAFETY: the type says which member the kernel filled.
     Ok((unsafe { info.__bindgen_anon_1.xdp.ifindex }, info.prog_id))
 }

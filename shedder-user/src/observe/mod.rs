@@ -4,11 +4,13 @@
 //! cgroups, processes or sockets there are is read at its own pace and handed to it.
 
 mod census;
+mod conversations;
 mod resources;
 #[cfg(test)]
 mod tests;
 mod watcher;
 
 pub use census::{CensusSubject, CensusTaker, take_censuses};
+pub use conversations::Conversations;
 pub use resources::{Files, ResourceReader};
 pub use watcher::{Finding, Watcher};

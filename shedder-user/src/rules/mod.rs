@@ -2,6 +2,7 @@
 
 mod ids;
 pub mod native;
+pub mod native_timing;
 mod tree;
 
 use std::collections::HashMap;
@@ -11,7 +12,7 @@ use shedder_common::{
     MAX_SERVICES,
     maps::Settings,
     quota::Quota,
-    rules::{self, Action, GroupId, Link, MaybeTier, Port, Rules, Source},
+    rules::{self, Action, GroupId, Link, MaybeTier, Port, Protocol, Rules, Source},
 };
 use tree::Forest;
 
@@ -59,7 +60,20 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
     for (table, tcp) in rules.ports.iter_mut().zip([false, true]) {
         ports(config, ids, tcp, &mut forest, table)?;
     }
+    observed_ports(config, ids, &mut rules.observed);
     Ok(Compiled { rules, features })
+}
+
+/// A port that several services observe is timed for the first.
+fn observed_ports(config: &Config, ids: &Ids, table: &mut [u16; 1 << 16]) {
+    for service in config.services.iter().rev() {
+        let port = Port::new(ids.service(&service.name), Protocol::Tcp, config.default_tier);
+        for spec in &service.observe_ports {
+            for number in spec.bounds().filter(|number| spec.covers(true, *number)) {
+                table[usize::from(number)] = port.answer();
+            }
+        }
+    }
 }
 
 /// What a prefix says of the sources in it.

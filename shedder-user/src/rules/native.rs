@@ -12,6 +12,7 @@ use shedder_common::{
         AllServices, EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample,
         Settings, Shared, WATCH_SLOTS, Word,
     },
+    mptcp::{LISTENER_SLOTS, ListenerSlot},
     packet::Tuple,
     rules::{GroupId, Rules, ServiceId},
 };
@@ -30,6 +31,7 @@ pub struct NativeMaps {
     watches: Vec<Word>,
     exchanges: Vec<[Word; 2]>,
     open: Vec<Word>,
+    listeners: Vec<ListenerSlot>,
     counters: RefCell<Vec<ServiceCounters>>,
     group_counters: RefCell<Vec<GroupCounters>>,
     unparsed: Cell<u64>,
@@ -53,6 +55,7 @@ impl NativeMaps {
             watches: zeroed_vec(WATCH_SLOTS),
             exchanges: zeroed_vec(EXCHANGE_SLOTS),
             open: zeroed_vec(OPEN_SLOTS),
+            listeners: zeroed_vec(LISTENER_SLOTS),
             counters: RefCell::new(zeroed_vec(MAX_SERVICES)),
             group_counters: RefCell::new(zeroed_vec(MAX_GROUPS)),
             unparsed: Cell::new(0),
@@ -130,6 +133,10 @@ impl Maps for NativeMaps {
 
     fn open(&self, slot: u32) -> Option<&Word> {
         self.open.get(slot as usize)
+    }
+
+    fn listener(&self, slot: u32) -> Option<&ListenerSlot> {
+        self.listeners.get(slot as usize)
     }
 
     fn count(&self, service: ServiceId, update: impl FnOnce(&mut ServiceCounters)) {

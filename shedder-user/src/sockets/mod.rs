@@ -5,7 +5,7 @@ pub mod ethtool;
 pub mod interface;
 mod listeners;
 mod namespace;
-mod netlink;
+pub(crate) mod netlink;
 mod socket;
 
 pub use diag::Diag;

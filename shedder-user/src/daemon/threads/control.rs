@@ -148,10 +148,10 @@ impl Control {
 
     fn step(&mut self, round: &Round) {
         for (slot, observation) in &round.observations {
-            if let Some(state) = self.services.get(slot)
-                && !self.held_open.contains(&slot.id)
-            {
-                let output = state.engine.step(round.at, observation);
+            if let Some(state) = self.services.get(slot) {
+                // Even behind a gate that is held open, the engine must hear how its requests end.
+                let mut output = state.engine.step(round.at, observation);
+                output.gate = output.gate.filter(|_| !self.held_open.contains(&slot.id));
                 self.outlets.carry_out(round.at, slot, state, output);
             }
         }

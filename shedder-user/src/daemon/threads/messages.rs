@@ -73,6 +73,8 @@ pub struct ServiceReport {
 /// What wakes the observer.
 pub enum ToObserver {
     Configure(Plan),
+    /// The programs that time requests have been attached or detached somewhere.
+    Timing(Known<()>),
     Describe(oneshot::Sender<Vec<(Slot, Notes)>>),
 }
 

@@ -12,6 +12,7 @@ mod messages;
 mod observer;
 mod pace;
 mod priority;
+mod requests;
 mod resources;
 mod services;
 mod start;

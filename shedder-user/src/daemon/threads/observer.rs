@@ -10,6 +10,7 @@ use std::{
 
 use super::{
     messages::{News, Notes, Round, ToControl, ToObserver},
+    requests::RequestTimer,
     services::PerService,
 };
 use crate::{
@@ -19,9 +20,9 @@ use crate::{
         plan::{Plan, Slot},
         shed_sources::ShedSources,
     },
-    datapath::{Counters, Samples},
+    datapath::{Counters, Samples, TimingFeed},
     discovery::{ServiceScope, SocketTables},
-    engine::TICK,
+    engine::{Observation, TICK},
     observe::{Finding, Watcher},
 };
 
@@ -38,14 +39,21 @@ struct Observed {
 pub struct Observer {
     counters: Arc<Counters>,
     samples: Samples,
+    requests: RequestTimer,
     news: Receiver<(Slot, News)>,
     tables: SocketTables,
     services: PerService<Observed>,
 }
 
 impl Observer {
-    pub fn new(counters: Arc<Counters>, samples: Samples, news: Receiver<(Slot, News)>) -> Self {
-        Self { counters, samples, news, tables: Default::default(), services: Default::default() }
+    pub fn new(
+        counters: Arc<Counters>,
+        samples: Samples,
+        timing: Option<TimingFeed>,
+        news: Receiver<(Slot, News)>,
+    ) -> Self {
+        let (tables, services) = Default::default();
+        Self { counters, samples, requests: RequestTimer::new(timing), news, tables, services }
     }
 
     pub fn run(mut self, inbox: &Receiver<ToObserver>, control: &SyncSender<ToControl>) {
@@ -53,6 +61,7 @@ impl Observer {
         loop {
             let now = clock::now();
             if now >= due {
+                // It waits rather than drop the end of a request. Meanwhile the ring counts any loss.
                 if control.send(ToControl::Observed(self.observe(now))).is_err() {
                     return;
                 }
@@ -61,6 +70,7 @@ impl Observer {
             }
             match inbox.recv_timeout(due.saturating_sub(clock::now())) {
                 Ok(ToObserver::Configure(plan)) => self.configure(&plan),
+                Ok(ToObserver::Timing(attached)) => self.requests.set_attached(attached),
                 Ok(ToObserver::Describe(reply)) => _ = reply.send(self.describe()),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -70,6 +80,7 @@ impl Observer {
 
     fn configure(&mut self, plan: &Plan) {
         self.services.configure(plan, |_| Observed::default());
+        self.requests.configure(plan);
         self.tables.focus(plan.config.services.iter());
         self.release_namespaces();
     }
@@ -102,21 +113,25 @@ impl Observer {
                 None => {}
             }
         }
-        let observe = |(slot, state): &mut (Slot, Observed)| {
-            // With no observations, the engine opens the gate.
-            let counters = self.counters.service(slot.id);
-            let counters = counters
-                .inspect_err(|error| log::error!("service {}: {error:#}", slot.service.name))
-                .ok()?;
-            state
-                .shed_sources
-                .apportion(counters.tiers.iter().map(|it| it.shed + it.would_shed).sum());
-            Some((
-                slot.clone(),
-                state.watcher.observe(now, &slot.service, counters, &mut self.tables),
-            ))
+        let counters = self.services.0.iter().map(|(slot, _)| self.counters.service(slot.id));
+        let counters = match counters.collect::<Result<Vec<_>, _>>() {
+            Ok(counters) => counters,
+            Err(error) => {
+                // With no observations the engines open their gates, and requests wait in the ring.
+                log::error!("{error:#}");
+                return Round { at: now, observations: Vec::new() };
+            }
         };
-        Round { at: now, observations: self.services.0.iter_mut().filter_map(observe).collect() }
+        self.requests.catch_up(now);
+        let mut observations = Vec::new();
+        for ((slot, state), counters) in self.services.0.iter_mut().zip(counters) {
+            let refused = counters.tiers.iter().map(|it| it.shed + it.would_shed).sum();
+            state.shed_sources.apportion(refused);
+            let seen = state.watcher.observe(now, &slot.service, counters, &mut self.tables);
+            let requests = Some(self.requests.take(slot));
+            observations.push((slot.clone(), Observation { requests, ..seen }));
+        }
+        Round { at: now, observations }
     }
 
     fn describe(&self) -> Vec<(Slot, Notes)> {

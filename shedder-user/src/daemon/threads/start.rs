@@ -21,7 +21,8 @@ use super::{
 };
 use crate::{
     daemon::plan::{Plan, Slot},
-    datapath::{Counters, Gates, OpenTiers, Samples},
+    datapath::{Counters, Gates, OpenTiers, Samples, TimingFeed},
+    engine::Known,
     privileges::{self, Capability},
 };
 
@@ -80,6 +81,7 @@ impl Threads {
         gates: Gates,
         counters: Arc<Counters>,
         samples: Samples,
+        timing: Option<TimingFeed>,
         open_tiers: OpenTiers,
         kept: Capability,
     ) -> Result<Self> {
@@ -91,7 +93,8 @@ impl Threads {
 
         let controlling =
             Control::new(Outlets { gates, observer: news.clone(), discovery: discovery.clone() });
-        let (observing, rounds) = (Observer::new(counters, samples, news_inbox), control.clone());
+        let (observing, rounds) =
+            (Observer::new(counters, samples, timing, news_inbox), control.clone());
         let discovering = Discovery::new(open_tiers, news.clone(), resources.clone());
         let handles = [
             spawn("tick", kept, prepare_control, move || controlling.run(&control_inbox))?,
@@ -122,6 +125,10 @@ impl Threads {
         let _ = self.notes().await;
         let _ = self.discovery.send(ToDiscovery::Configure(plan.clone()));
         done
+    }
+
+    pub fn tell_of_timing(&self, attached: Known<()>) {
+        let _ = self.observer.send(ToObserver::Timing(attached));
     }
 
     pub async fn report(&self) -> Result<ControlReport> {

@@ -1,0 +1,83 @@
+//! The tc programs that time requests. They only read packets, and hand every one on.
+
+mod maps;
+mod skb;
+
+use aya_ebpf::{
+    bindings::{__sk_buff, TC_ACT_UNSPEC},
+    macros::classifier,
+    programs::TcContext,
+};
+use shedder_common::{
+    packet::{Frame, Headers},
+    timing::{self, Scope, Segment, Side},
+};
+
+use self::{
+    maps::Kernel,
+    skb::{SkbDetails, SkbFrame},
+};
+use crate::packed::{pack, unpack};
+
+#[classifier]
+#[inline(always)]
+fn shedder_in(context: TcContext) -> i32 {
+    look(context.skb.skb, Scope::ProtectedAndObserved, &[Side::Client]);
+    TC_ACT_UNSPEC
+}
+
+#[classifier]
+#[inline(always)]
+fn shedder_out(context: TcContext) -> i32 {
+    look(context.skb.skb, Scope::ProtectedAndObserved, &[Side::Server]);
+    TC_ACT_UNSPEC
+}
+
+/// At the loopback's ingress, which both directions pass once.
+#[classifier]
+#[inline(always)]
+fn shedder_local(context: TcContext) -> i32 {
+    look(context.skb.skb, Scope::Observed, &[Side::Client, Side::Server]);
+    TC_ACT_UNSPEC
+}
+
+/// `senders` are those whose packets come this way.
+#[inline(always)]
+fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
+    let frame = SkbFrame::new(skb);
+    let headers = Headers::locate(&frame).ok().filter(|headers| headers.tcp)?;
+    let ports = u32::from_be_bytes(*frame.bytes(headers.transport)?);
+    let rules = crate::maps::rules()?;
+    let side = senders.iter().find(|side| {
+        let port = if **side == Side::Client { ports } else { ports >> 16 };
+        timing::is_of_interest(rules, port as u16, scope)
+    })?;
+    let (headers, only_observed) = (pack(&headers), u32::from(scope == Scope::Observed));
+    // Were the result unused, the compiler would drop the return value that the verifier requires.
+    core::hint::black_box(match side {
+        Side::Client => time_client(skb, headers, only_observed),
+        Side::Server => time_server(skb, headers, only_observed),
+    });
+    Some(())
+}
+
+/// A global function, as is the next, so that it is verified once however the headers were found.
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn time_client(skb: *mut __sk_buff, headers: u64, only_observed: u32) -> u32 {
+    time(skb, headers, only_observed, Side::Client).is_some().into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn time_server(skb: *mut __sk_buff, headers: u64, only_observed: u32) -> u32 {
+    time(skb, headers, only_observed, Side::Server).is_some().into()
+}
+
+#[inline(always)]
+fn time(skb: *mut __sk_buff, headers: u64, only_observed: u32, side: Side) -> Option<()> {
+    let frame = SkbFrame::new(skb);
+    let segment = Segment::read(&frame, frame.len(), &unpack(headers), side)?;
+    let scope = if only_observed == 0 { Scope::ProtectedAndObserved } else { Scope::Observed };
+    timing::observe(&Kernel, scope, side, &segment, &SkbDetails { skb, headers })
+}

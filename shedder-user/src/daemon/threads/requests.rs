@@ -1,0 +1,66 @@
+//! The observer's part in timing requests: from the kernel's ring to each service's observation.
+
+use std::time::Duration;
+
+use super::services::PerService;
+use crate::{
+    clock,
+    daemon::plan::{Plan, Slot},
+    datapath::TimingFeed,
+    engine::{Known, Unknown, observation::Requests},
+    observe::Conversations,
+};
+
+pub struct RequestTimer {
+    /// `None` if the programs did not load.
+    feed: Option<TimingFeed>,
+    attached: Known<()>,
+    conversations: Conversations,
+    services: PerService<()>,
+}
+
+impl RequestTimer {
+    pub fn new(feed: Option<TimingFeed>) -> Self {
+        let (conversations, services) = Default::default();
+        Self { feed, attached: Err(Unknown::Pending), conversations, services }
+    }
+
+    pub fn configure(&mut self, plan: &Plan) {
+        self.conversations.forget_all(clock::now());
+        self.services.configure(plan, |slot| self.conversations.reset_service(slot.id));
+    }
+
+    /// Programs have been attached or detached.
+    pub fn set_attached(&mut self, attached: Known<()>) {
+        self.conversations.forget_all(clock::now());
+        self.attached = attached;
+    }
+
+    /// Takes in all that happened up to `now`.
+    pub fn catch_up(&mut self, now: Duration) {
+        let Some(feed) = &mut self.feed else { return };
+        let drained = feed.drain(now);
+        if drained.has_gaps {
+            log::debug!("timing events were lost, so the open requests are forgotten");
+            self.conversations.forget_all(clock::now());
+        }
+        let events = if self.attached.is_ok() { drained.events } else { &[] };
+        for (service, sampling) in self.conversations.hear(now, events) {
+            if let Err(error) = feed.set_sampling(service, sampling) {
+                log::error!("cannot set how many requests are timed: {error:#}");
+            }
+        }
+    }
+
+    pub fn take(&mut self, slot: &Slot) -> Known<Requests> {
+        let requests = self.conversations.take(slot.id);
+        for event in &requests.events {
+            log::trace!("service {}: {event:?}", slot.service.name);
+        }
+        // The open requests are ended before a fault is told.
+        match &self.attached {
+            Err(why) if requests.events.is_empty() => Err(why.clone()),
+            _ => Ok(requests),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Choosing each service's sampling, so that timing costs the same under any load.
+
+use shedder_common::{
+    MAX_SERVICES,
+    maps::Nanos,
+    rules::ServiceId,
+    timing::{Sampling, TimingEvent},
+};
+
+/// The most turns a second to time for one service, and for all together.
+const PER_SERVICE: f32 = 2_000.0;
+const IN_ALL: f32 = 10_000.0;
+/// Rates are measured over this long, unless a service's reports for as long come sooner.
+const WINDOW: Nanos = 250_000_000;
+/// Sampling thins at once, but thickens only with this much room, so that it does not flap.
+const MARGIN: f32 = 1.25;
+
+/// Turns in the window, weighted: early ones, which only the flow shift thins, and later ones.
+#[derive(Clone, Copy, Default)]
+struct Demand {
+    early: f32,
+    later: f32,
+    reports: u32,
+}
+
+pub struct Pace {
+    since: Option<Nanos>,
+    demands: [Demand; MAX_SERVICES],
+    samplings: [Sampling; MAX_SERVICES],
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self { since: None, demands: [Demand::default(); _], samplings: [Sampling::default(); _] }
+    }
+}
+
+/// The shift that brings `rate` within `budget`.
+fn shift_for(rate: f32, budget: f32, present: u8) -> u8 {
+    let needed = |rate: f32| ((rate / budget).log2().ceil() as u8).min(Sampling::MAX_SHIFT);
+    present.clamp(needed(rate), needed(rate * MARGIN))
+}
+
+impl Pace {
+    pub fn count(&mut self, service: ServiceId, event: &TimingEvent) {
+        if event.has(TimingEvent::NEW_TURN) {
+            let demand = &mut self.demands[service.index()];
+            let turns =
+                if event.has(TimingEvent::EARLY) { &mut demand.early } else { &mut demand.later };
+            *turns += f32::from(event.shift).exp2();
+            demand.reports += 1;
+        }
+    }
+
+    /// The samplings that have to change.
+    pub fn adjust(&mut self, now: Nanos) -> Vec<(ServiceId, Sampling)> {
+        let elapsed = now.saturating_sub(*self.since.get_or_insert(now));
+        let is_flooded =
+            |demand: &Demand| demand.reports as f32 > PER_SERVICE * WINDOW as f32 / 1e9;
+        if elapsed == 0 || elapsed < WINDOW && !self.demands.iter().any(is_flooded) {
+            return Vec::new();
+        }
+        self.since = Some(now);
+        let demands = std::mem::replace(&mut self.demands, [Demand::default(); _]);
+        let rates = demands
+            .map(|demand| [demand.early, demand.later].map(|turns| turns * 1e9 / elapsed as f32));
+        // Quiet services are timed in full, and busy ones share the rest evenly.
+        let mut budget = PER_SERVICE;
+        while rates.iter().map(|[early, later]| budget.min(early + later)).sum::<f32>() > IN_ALL {
+            budget *= 0.9;
+        }
+        let mut changes = Vec::new();
+        for ((sampling, [early, later]), id) in self.samplings.iter_mut().zip(rates).zip(0..) {
+            let flow_shift =
+                shift_for(early, budget - later.min(budget / 2.0), sampling.flow_shift);
+            let followed = (-f32::from(flow_shift)).exp2();
+            let turn_shift = shift_for(
+                later * followed,
+                (budget - early * followed).max(1.0),
+                sampling.turn_shift,
+            );
+            let next = Sampling { flow_shift, turn_shift };
+            if std::mem::replace(sampling, next) != next {
+                changes.push((ServiceId::from_bits(id), next));
+            }
+        }
+        changes
+    }
+}

@@ -1,0 +1,100 @@
+//! All the connections that are followed, and when to stop trusting what is known of them.
+
+use std::time::Duration;
+
+use shedder_common::{
+    MAX_SERVICES,
+    maps::Nanos,
+    rules::ServiceId,
+    timing::{EventKind, PATIENCE_MILLIS, Sampling, TIMING_SLOTS, TimingEvent},
+};
+
+use super::{
+    flow::{Flow, Service},
+    pace::Pace,
+};
+use crate::engine::observation::Requests;
+
+/// A request that has waited this long is forgotten, before the kernel may give its slot away.
+const MAX_WAIT: Nanos = (PATIENCE_MILLIS as Nanos - 5_000) * 1_000_000;
+/// The slots that one tick checks for such requests.
+const SWEEP: usize = 512;
+
+pub struct Conversations {
+    flows: Vec<Flow>,
+    services: Vec<Service>,
+    pace: Pace,
+    swept_to: usize,
+    last_tick: Nanos,
+    /// What followed an event from before this may have been missed.
+    trusted_from: Nanos,
+}
+
+impl Default for Conversations {
+    fn default() -> Self {
+        Self {
+            flows: vec![Flow::default(); TIMING_SLOTS],
+            services: vec![Service::default(); MAX_SERVICES],
+            pace: Pace::default(),
+            swept_to: 0,
+            last_tick: 0,
+            trusted_from: 0,
+        }
+    }
+}
+
+impl Conversations {
+    /// Takes in one tick's events, in the ring's order. Returns the samplings to change.
+    pub fn hear(&mut self, now: Duration, events: &[TimingEvent]) -> Vec<(ServiceId, Sampling)> {
+        events.iter().for_each(|event| self.hear_one(event));
+        let now = now.as_nanos() as Nanos;
+        for flow in &mut self.flows[self.swept_to..][..SWEEP] {
+            if flow.waiting_since().is_some_and(|since| since + MAX_WAIT < now) {
+                flow.forget(now, &mut self.services[flow.service()]);
+            }
+        }
+        self.swept_to = (self.swept_to + SWEEP) % TIMING_SLOTS;
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_tick, now));
+        self.services.iter_mut().for_each(|service| service.multiplexing.age(elapsed));
+        self.pace.adjust(now)
+    }
+
+    fn hear_one(&mut self, event: &TimingEvent) {
+        let id = ServiceId::from_bits(event.service.into());
+        self.pace.count(id, event);
+        if event.kind == EventKind::JOINED {
+            let service = &mut self.services[id.index()];
+            if service.multiplexing.note_join(event.at) {
+                let affected = self.flows.iter_mut().filter(|flow| flow.is_mptcp_to(id));
+                affected.for_each(|flow| flow.forget(event.at, service));
+            }
+        } else if event.at >= self.trusted_from {
+            let flow = &mut self.flows[usize::from(event.slot)];
+            if !flow.is_continued_by(event) {
+                flow.forget(event.at, &mut self.services[flow.service()]);
+                *flow = Flow::new(event);
+            }
+            flow.hear(event, &mut self.services[id.index()]);
+        }
+    }
+
+    /// Ends every open request, and ignores the events so far. It is for whenever an answer may have
+    /// gone unseen: events were lost, a timing program was detached, or the rules changed.
+    pub fn forget_all(&mut self, now: Duration) {
+        self.trusted_from = now.as_nanos() as Nanos;
+        for flow in &mut self.flows {
+            flow.interrupt(self.trusted_from, &mut self.services[flow.service()]);
+        }
+    }
+
+    /// Readies a slot for a service that is new to it. Call [`Self::forget_all`] first.
+    pub fn reset_service(&mut self, service: ServiceId) {
+        self.services[service.index()] = Service::default();
+    }
+
+    /// What has happened to a service's requests since this was last called.
+    pub fn take(&mut self, service: ServiceId) -> Requests {
+        let Service { events, multiplexing, .. } = &mut self.services[service.index()];
+        Requests { events: std::mem::take(events), multiplexed_share: multiplexing.share() }
+    }
+}
