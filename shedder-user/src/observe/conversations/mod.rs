@@ -6,6 +6,8 @@ mod flow;
 mod multiplexing;
 mod pace;
 mod table;
+#[cfg(test)]
+mod tests;
 mod tickets;
 mod tls;
 

@@ -1,0 +1,4 @@
+mod encrypted;
+mod network;
+mod plain;
+mod sampling;
