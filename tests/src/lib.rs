@@ -13,6 +13,7 @@ pub mod load;
 pub mod packets;
 pub mod peers;
 pub mod server;
+pub mod servers;
 pub mod wire;
 
 use std::{

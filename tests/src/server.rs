@@ -119,7 +119,7 @@ fn computer() -> impl FnMut() {
 }
 
 /// Whether a whole request is in `bytes`, with any body.
-fn is_complete(bytes: &[u8]) -> bool {
+pub(crate) fn is_complete(bytes: &[u8]) -> bool {
     let text = String::from_utf8_lossy(bytes).to_lowercase();
     text.split_once("\r\n\r\n").is_some_and(|(head, body)| {
         let length =

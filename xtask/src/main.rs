@@ -33,7 +33,7 @@ enum Task {
     },
     /// Check formatting, and run clippy with warnings denied, on the BPF crate too
     Lint,
-    /// Run a benchmark: packet, overload, control, refuse, daemon or replay
+    /// Run a benchmark: packet, overload, control, servers, refuse, daemon or replay
     Bench(LabArguments),
     /// Run the verdict and lifecycle tests, and the systemd unit, on Debian's kernels under QEMU
     Vm {
@@ -81,7 +81,10 @@ fn main() -> Result<()> {
             setup::tools(&[("dpkg-deb", "dpkg")])?;
             package::build(&build(Profile::Release)?.join("shedder"))
         }
-        Task::Bench(LabArguments { arguments }) => lab("bench", setup::BENCH_TOOLS, &arguments),
+        Task::Bench(LabArguments { arguments }) => {
+            let is_servers = arguments.iter().any(|argument| argument == "servers");
+            lab("bench", if is_servers { setup::SERVERS } else { setup::BENCH_TOOLS }, &arguments)
+        }
         Task::Soak(LabArguments { arguments }) => lab("soak", setup::NETWORK_TOOLS, &arguments),
         Task::Fuzz(LabArguments { arguments }) => {
             // This profile checks for overflow.

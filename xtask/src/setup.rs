@@ -9,7 +9,7 @@ use crate::{
     shell::{as_root, as_root_with, cargo, output, run, which},
 };
 
-/// A program, and the Debian package that has it.
+/// A program or an absolute path, and the Debian package that has it.
 pub type Tool = (&'static str, &'static str);
 
 pub const NETWORK_TOOLS: &[Tool] = &[("ip", "iproute2"), ("ethtool", "ethtool")];
@@ -24,6 +24,33 @@ pub const BENCH_TOOLS: &[Tool] = &[
     ("tcpdump", "tcpdump"),
     ("editcap", "wireshark-common"),
 ];
+
+/// PHP's and PostgreSQL's programs have a version in their paths, so other files stand for them.
+pub const SERVERS: &[Tool] = &[
+    NETWORK_TOOLS[0],
+    NETWORK_TOOLS[1],
+    ("nginx", "nginx-light"),
+    ("/usr/share/doc/php-fpm/copyright", "php-fpm"),
+    ("gunicorn", "gunicorn"),
+    ("node", "nodejs"),
+    ("go", "golang-go"),
+    ("/etc/tomcat10/server.xml", "tomcat10"),
+    ("/usr/share/doc/postgresql/copyright", "postgresql"),
+    ("pgbouncer", "pgbouncer"),
+];
+
+/// Debian starts and enables the services that it installs, and ours run only on test hosts.
+const INSTALL_WITHOUT_SERVICES: &str = r#"policy=/usr/sbin/policy-rc.d
+if [ ! -e $policy ]; then
+  trap 'rm -f $policy' EXIT; trap 'exit 1' HUP INT TERM
+  printf '#!/bin/sh\nexit 101\n' >$policy; chmod +x $policy
+fi
+enabled() { ls /etc/systemd/system/multi-user.target.wants 2>/dev/null || true; }
+before=$(enabled)
+apt-get install -qq --yes --no-install-recommends -oDpkg::Use-Pty=0 "$@"
+for unit in $(enabled); do
+  echo "$before" | grep -qxF "$unit" || ! command -v systemctl >/dev/null || systemctl disable "$unit"
+done"#;
 
 pub const VM_TOOLS: &[Tool] = &[
     NETWORK_TOOLS[0],
@@ -81,7 +108,7 @@ pub fn tools(tools: &[Tool]) -> Result<()> {
     ensure!(which("apt-get").is_some(), "install your distribution's packages for: {names}");
     eprintln!("xtask: installing {names}");
     run(as_root("apt-get")?.args(["update", "-qq"]))?;
-    run(as_root_with(&["DEBIAN_FRONTEND=noninteractive"], "apt-get")?
-        .args(["install", "-qq", "--yes", "--no-install-recommends", "-oDpkg::Use-Pty=0"])
+    run(as_root_with(&["DEBIAN_FRONTEND=noninteractive"], "sh")?
+        .args(["-ec", INSTALL_WITHOUT_SERVICES, "install"])
         .args(missing))
 }

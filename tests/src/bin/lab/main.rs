@@ -15,6 +15,8 @@ enum Command {
         port: u16,
         capacity: f64,
     },
+    /// Serves with a thread a connection, in front of a pool
+    ServeThreads(lab::servers::threads::Threads),
     /// Connects with a mark of its own, and reads until the server closes
     Call {
         target: std::net::SocketAddr,
@@ -36,6 +38,7 @@ enum Command {
 fn main() -> Result<()> {
     match Command::parse() {
         Command::Serve { style, port, capacity } => server::serve(style, port, capacity),
+        Command::ServeThreads(threads) => threads.serve(),
         Command::Call { target, tier } => {
             let mut socket = lab::wire::socket(target, None, Some(tier))?;
             socket.connect_timeout(&target.into(), lab::load::DEADLINE)?;

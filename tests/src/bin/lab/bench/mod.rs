@@ -2,15 +2,18 @@
 
 mod control;
 mod daemon;
+mod figures;
 mod overload;
 mod packet;
 mod plot;
 mod refuse;
 mod replay;
+mod servers;
 
-use std::{fs, path::PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use figures::{Figures, Steal, print_header, print_row};
 
 pub const PORT: u16 = 8080;
 /// Requests a second that the lab's server manages.
@@ -32,6 +35,8 @@ enum Which {
     Daemon,
     /// The speed and memory of `shedder replay`, beside tcpdump
     Replay,
+    /// Real servers, overloaded and only seeming so, with shedder and without
+    Servers,
 }
 
 #[derive(clap::Args)]
@@ -46,6 +51,8 @@ pub struct Bench {
     /// Where to write plots
     #[arg(long, default_value = "target")]
     plots: PathBuf,
+    #[command(flatten, next_help_heading = "For `servers`")]
+    servers: servers::Options,
 }
 
 impl Bench {
@@ -58,58 +65,10 @@ impl Bench {
             Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),
             Which::Daemon => daemon::run(rounds),
             Which::Replay => replay::run(self.rounds.unwrap_or(5)),
+            Which::Servers => self.servers.run(rounds, &self.only),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);
         Ok(())
-    }
-}
-
-/// Measures the share of CPU time that the hypervisor took.
-struct Steal([f64; 2]);
-
-impl Steal {
-    fn start() -> Result<Self> {
-        let stat = fs::read_to_string("/proc/stat")?;
-        let times: Vec<f64> =
-            stat.split_whitespace().skip(1).take(8).map(str::parse).collect::<Result<_, _>>()?;
-        Ok(Self([*times.last().context("no steal time")?, times.iter().sum()]))
-    }
-
-    fn percent(&self) -> Result<f64> {
-        let Self([stolen, total]) = Self::start()?;
-        Ok(100.0 * (stolen - self.0[0]) / (total - self.0[1]))
-    }
-}
-
-/// One figure from each round.
-struct Figures(Vec<f64>);
-
-impl Figures {
-    fn of<T>(runs: &[T], figure: impl Fn(&T) -> f64) -> Self {
-        let mut figures: Vec<_> = runs.iter().map(figure).collect();
-        figures.sort_by(f64::total_cmp);
-        Self(figures)
-    }
-
-    fn median(&self) -> f64 {
-        self.0[self.0.len() / 2]
-    }
-
-    fn show(&self, worst: f64, decimals: usize) -> String {
-        let [median, worst] = [self.median(), worst].map(|figure| {
-            if figure.is_finite() { format!("{figure:.decimals$}") } else { "–".into() }
-        });
-        format!("{median} ({worst})")
-    }
-
-    /// The median, and the lowest in brackets.
-    fn and_lowest(&self, decimals: usize) -> String {
-        self.show(self.0[0], decimals)
-    }
-
-    /// The median, and the highest in brackets.
-    fn and_highest(&self, decimals: usize) -> String {
-        self.show(self.0[self.0.len() - 1], decimals)
     }
 }
 
@@ -127,12 +86,4 @@ fn interleave<S, R>(
         }
     }
     Ok(runs)
-}
-
-fn print_header(columns: &[&str]) {
-    println!("\n| {} |\n{}|", columns.join(" | "), "|---".repeat(columns.len()));
-}
-
-fn print_row(cells: &[String]) {
-    println!("| {} |", cells.join(" | "));
 }

@@ -1,0 +1,62 @@
+//! Summing up rounds, and printing them as Markdown.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+
+/// Measures the share of CPU time that the hypervisor took.
+pub struct Steal([f64; 2]);
+
+impl Steal {
+    pub fn start() -> Result<Self> {
+        let stat = fs::read_to_string("/proc/stat")?;
+        let times: Vec<f64> =
+            stat.split_whitespace().skip(1).take(8).map(str::parse).collect::<Result<_, _>>()?;
+        Ok(Self([*times.last().context("no steal time")?, times.iter().sum()]))
+    }
+
+    pub fn percent(&self) -> Result<f64> {
+        let Self([stolen, total]) = Self::start()?;
+        Ok(100.0 * (stolen - self.0[0]) / (total - self.0[1]))
+    }
+}
+
+/// One figure from each round.
+pub struct Figures(pub Vec<f64>);
+
+impl Figures {
+    pub fn of<T>(runs: &[T], figure: impl Fn(&T) -> f64) -> Self {
+        let mut figures: Vec<_> = runs.iter().map(figure).collect();
+        figures.sort_by(f64::total_cmp);
+        Self(figures)
+    }
+
+    pub fn median(&self) -> f64 {
+        self.0[self.0.len() / 2]
+    }
+
+    fn show(&self, worst: f64, decimals: usize) -> String {
+        let [median, worst] = [self.median(), worst].map(|figure| {
+            if figure.is_finite() { format!("{figure:.decimals$}") } else { "–".into() }
+        });
+        format!("{median} ({worst})")
+    }
+
+    /// The median, and the lowest in brackets.
+    pub fn and_lowest(&self, decimals: usize) -> String {
+        self.show(self.0[0], decimals)
+    }
+
+    /// The median, and the highest in brackets.
+    pub fn and_highest(&self, decimals: usize) -> String {
+        self.show(self.0[self.0.len() - 1], decimals)
+    }
+}
+
+pub fn print_header(columns: &[&str]) {
+    println!("\n| {} |\n{}|", columns.join(" | "), "|---".repeat(columns.len()));
+}
+
+pub fn print_row(cells: &[String]) {
+    println!("| {} |", cells.join(" | "));
+}

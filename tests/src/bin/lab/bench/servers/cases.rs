@@ -1,0 +1,192 @@
+//! The situations that the servers are put in.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use glob::Pattern;
+use lab::{
+    load::{Connections, Manner},
+    millis, secs,
+    servers::{Kind, Spec, threads::Quirk},
+};
+
+/// What the clients do beyond plain requests.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    Plain,
+    Uneven,
+    /// P3's requests cost ten times the others'. Loads count work, not requests.
+    CostlyP3,
+    /// Likewise, and P3 alone rises, so capacity falls within it.
+    CostlyP3Alone,
+    /// Requests cost a fiftieth until the onset.
+    SlowerUpstream,
+    Pooled(Connections),
+    /// In place of arrivals, kept-alive clients that ask again at once.
+    BackToBack,
+    /// In the background: so many a second before the onset and after it, each held so long.
+    LongPolls(f64, f64, Duration),
+    /// In the background from the onset: another 0.3× of clients that ask in this way.
+    Slow(Manner),
+    /// Likewise, of clients that leave half-way through their request.
+    Abandoning,
+    /// In the background from the onset: two connections a second to a port that never accepts.
+    StuckPort,
+}
+
+/// What befalls the server or the daemon.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Incident {
+    None,
+    /// SIGHUP, after which gunicorn's workers take this long to boot.
+    Reload(Duration),
+    Restart,
+    Pause(Duration),
+    StuckWorker,
+    /// The daemon runs with `--pin`, and is stopped and started in mid-overload.
+    PinnedRestart,
+    /// The daemon starts a second into the overload.
+    LateStart,
+}
+
+#[derive(Clone)]
+pub struct Case {
+    pub name: String,
+    pub server: Spec,
+    /// The loads before the onset and after it, in capacities.
+    pub calm: f64,
+    pub load: f64,
+    pub traffic: Traffic,
+    pub incident: Incident,
+    /// The limit of the `latency` signal, which is otherwise off.
+    pub latency: Option<Duration>,
+}
+
+impl Case {
+    pub fn is_overload(&self) -> bool {
+        self.load > 1.0
+    }
+
+    /// Whether it is so steep a step that settling and recovery are judged.
+    pub fn is_spike(&self) -> bool {
+        self.load >= 10.0
+    }
+
+    fn group(&self) -> &'static str {
+        if self.is_overload() { "overloads" } else { "look-alikes" }
+    }
+
+    fn with(self, traffic: Traffic) -> Self {
+        Self { traffic, ..self }
+    }
+
+    fn upon(self, incident: Incident) -> Self {
+        Self { incident, ..self }
+    }
+}
+
+fn overload(name: &str, server: Spec, load: f64) -> Case {
+    let (traffic, incident) = (Traffic::Plain, Incident::None);
+    Case { name: name.into(), server, calm: 0.7, load, traffic, incident, latency: None }
+}
+
+fn steady(name: &str, server: Spec, load: f64) -> Case {
+    Case { calm: load, ..overload(name, server, load) }
+}
+
+const PHP: Spec = Spec::of(Kind::Php);
+const GUNICORN: Spec = Spec::of(Kind::Gunicorn);
+const NODE: Spec = Spec::of(Kind::Node);
+const GO: Spec = Spec::of(Kind::Go);
+
+const SERVERS: [(&str, Spec); 7] = [
+    ("php", PHP),
+    ("gunicorn", GUNICORN),
+    ("node", NODE),
+    ("go", GO),
+    ("tomcat", Spec::of(Kind::Tomcat)),
+    ("tls", Spec::of(Kind::Tls)),
+    ("pgbouncer", Spec::of(Kind::Pgbouncer)),
+];
+
+#[rustfmt::skip]
+fn overloads() -> Vec<Case> {
+    let threads = |quirk| Spec::of(Kind::Threads(quirk));
+    vec![
+        overload("php-1.2x", PHP, 1.2),
+        overload("go-1.2x", GO, 1.2),
+        overload("php-400ms-4x", Spec { workers: 8, cost: millis(400), ..PHP }, 4.0),
+        overload("long-polls-4x", NODE, 4.0).with(Traffic::LongPolls(50.0, 50.0, secs(2))),
+        overload("threads-4x", threads(Quirk::None), 4.0),
+        overload("speaks-first-4x", threads(Quirk::SpeaksFirst), 4.0),
+        overload("bridge-4x", threads(Quirk::Bridge), 4.0),
+        overload("macvlan-4x", threads(Quirk::Macvlan), 4.0),
+        overload("mptcp-4x", threads(Quirk::Mptcp), 4.0),
+        overload("costly-p3-3x", GUNICORN, 3.0).with(Traffic::CostlyP3),
+        overload("costly-p3-alone-3x", GUNICORN, 3.0).with(Traffic::CostlyP3Alone),
+        overload("backlog-16-10x", Spec::of(Kind::GunicornWithBacklog(16)), 10.0),
+        // Smaller, because the client holds a socket for every refused request until its deadline.
+        overload("gunicorn-100x", Spec { workers: 4, ..GUNICORN }, 100.0),
+        overload("gunicorn-pinned-restart", GUNICORN, 4.0).upon(Incident::PinnedRestart),
+        overload("php-pinned-restart", PHP, 4.0).upon(Incident::PinnedRestart),
+        overload("gunicorn-collapsed", GUNICORN, 4.0).upon(Incident::LateStart),
+        overload("php-collapsed", PHP, 4.0).upon(Incident::LateStart),
+        overload("kept-alive-4x", NODE, 4.0).with(Traffic::Pooled(Connections::KeptAlive)),
+        overload("capped-pools-4x", NODE, 4.0).with(Traffic::Pooled(Connections::KeptAliveUpTo(64))),
+    ]
+}
+
+#[rustfmt::skip]
+fn look_alikes() -> Vec<Case> {
+    let timed = |limit, case| Case { latency: Some(limit), ..case };
+    vec![
+        steady("gunicorn-reload", GUNICORN, 0.4).upon(Incident::Reload(secs(3))),
+        steady("nginx-reload", PHP, 0.6).upon(Incident::Reload(Duration::ZERO)),
+        steady("server-restart", GUNICORN, 0.6).upon(Incident::Restart),
+        steady("pause-1.5s", GUNICORN, 0.6).upon(Incident::Pause(millis(1500))),
+        steady("pause-3s", GUNICORN, 0.6).upon(Incident::Pause(secs(3))),
+        steady("php-pause-3s", PHP, 0.6).upon(Incident::Pause(secs(3))),
+        steady("uneven-slow", Spec { cost: millis(200), ..GUNICORN }, 0.8).with(Traffic::Uneven),
+        steady("uneven-fast", GUNICORN, 0.9).with(Traffic::Uneven),
+        Case { calm: 0.08, ..steady("tenfold-rise", PHP, 0.8) },
+        steady("long-polls-begin", NODE, 0.5).with(Traffic::LongPolls(0.0, 100.0, secs(3))),
+        steady("long-polls-triple", NODE, 0.2).with(Traffic::LongPolls(150.0, 450.0, secs(2))),
+        steady("slower-upstream", Spec { workers: 200, cost: millis(500), ..NODE }, 0.5).with(Traffic::SlowerUpstream),
+        steady("slow-clients", PHP, 0.4).with(Traffic::Slow(Manner::Trickle(secs(2)))),
+        steady("uploads", PHP, 0.4).with(Traffic::Slow(Manner::Upload(secs(2)))),
+        steady("abandoning", PHP, 0.4).with(Traffic::Abandoning),
+        steady("stuck-worker", Spec::of(Kind::PhpReusePort), 0.3).upon(Incident::StuckWorker),
+        steady("stuck-port", GUNICORN, 0.5).with(Traffic::StuckPort),
+        timed(millis(250), steady("latency-long-polls", NODE, 0.5).with(Traffic::LongPolls(1.0, 1.0, secs(5)))),
+        timed(secs(1), steady("latency-300ms", Spec { cost: millis(300), ..NODE }, 0.8).with(Traffic::BackToBack)),
+    ]
+}
+
+fn all() -> Vec<Case> {
+    let plain = SERVERS.into_iter().flat_map(|(name, server)| {
+        [
+            steady(&format!("{name}-calm"), server, 0.8),
+            overload(&format!("{name}-4x"), server, 4.0),
+            overload(&format!("{name}-10x"), server, 10.0),
+        ]
+    });
+    plain.chain(overloads()).chain(look_alikes()).collect()
+}
+
+/// The cases that any of `wanted` picks, or all if there is none. Each is a case's name, a group's,
+/// a glob, or else a part of names.
+pub fn select(wanted: &[&str]) -> Result<Vec<Case>> {
+    let all = all();
+    let names: Vec<_> = all.iter().map(|case| case.name.as_str()).collect();
+    let picks = |word: &str, case: &Case| {
+        let is_part = !names.contains(&word) && case.name.contains(word);
+        let matches = Pattern::new(word).is_ok_and(|pattern| pattern.matches(&case.name));
+        is_part || matches || word == case.group()
+    };
+    for word in wanted {
+        let is_known = all.iter().any(|case| picks(word, case));
+        ensure!(is_known, "no case matches {word:?}; there are: {}", names.join(" "));
+    }
+    let is_wanted = |case: &&Case| wanted.is_empty() || wanted.iter().any(|word| picks(word, case));
+    Ok(all.iter().filter(is_wanted).cloned().collect())
+}

@@ -1,0 +1,164 @@
+//! The figures of one trial. A time that never came is infinite.
+
+use std::{fmt, ops::Range, time::Duration};
+
+use lab::{
+    load::{Record, Records},
+    millis,
+};
+
+use super::{
+    cases::{Case, Incident, Traffic},
+    plan::Plan,
+    timeline::Timeline,
+};
+use crate::bench::control::p99_millis;
+
+/// How far from its final value the admitted rate may be, once settled.
+const SETTLED_WITHIN: f64 = 0.2;
+/// Standard deviations of a Poisson count that must fit within that.
+const NOISE_MARGIN: f64 = 3.5;
+/// Service is back only if no request failed for this long at the end.
+const CLEAN_ENDING: Duration = millis(500);
+/// A client whose p99 is further behind its schedule distorts the figures.
+const TOLERATED_LAG: Duration = millis(20);
+
+/// Shares are percentages, and times milliseconds.
+pub struct Outcome {
+    /// Of capacity.
+    pub goodput: f64,
+    pub served: [f64; 4],
+    /// Of first attempts: during an overload, or else in the whole trial.
+    pub refused: f64,
+    pub p0_p99: f64,
+    pub calm_p0_p99: f64,
+    pub p0_from_onset: f64,
+    pub settled_after: f64,
+    /// `None` where no calm follows the event.
+    pub back_after: Option<f64>,
+    pub steal: f64,
+    pub notes: Vec<String>,
+}
+
+impl Outcome {
+    pub fn of(case: &Case, plan: &Plan, timeline: &Timeline) -> Self {
+        let records = &timeline.records;
+        let (event, goodput) = (&plan.event, goodput(case, plan, records));
+        let served = |window: &Range<Duration>| {
+            records.by_tier(window.clone()).map(|tier| 100.0 * tier.share())
+        };
+        let judged = if case.is_overload() { event.clone() } else { Duration::ZERO..Duration::MAX };
+        // A collapsed server's rate of connections is steady too.
+        let is_held = case.is_overload() && goodput >= 50.0;
+        Self {
+            goodput,
+            served: served(&plan.measured),
+            refused: 100.0 * timeline.counts(judged).refused_share(),
+            p0_p99: p99_millis(records, plan.measured.clone()),
+            calm_p0_p99: p99_millis(
+                records,
+                Duration::ZERO..event.start - case.server.cost.min(millis(100)),
+            ),
+            p0_from_onset: served(event)[0],
+            settled_after: if is_held { settled_after(records, event) } else { f64::INFINITY },
+            back_after: plan
+                .tail
+                .map(|tail| back_after(records.0.iter(), event.end..event.end + tail)),
+            steal: timeline.steal,
+            notes: notes(case, plan, timeline),
+        }
+    }
+}
+
+/// The work that was answered in time during the measured window, as a percentage of capacity.
+fn goodput(case: &Case, plan: &Plan, records: &Records) -> f64 {
+    let window = &plan.measured;
+    let within =
+        records.0.iter().filter(|record| record.served_at().is_some_and(|at| window.contains(&at)));
+    let work: Duration = within.filter_map(|record| record.cost).sum();
+    let requests = work.div_duration_f64(case.server.cost);
+    100.0 * requests / (window.end - window.start).as_secs_f64() / plan.capacity.rate
+}
+
+/// From the onset, until every later window holds nearly the connections that the event's last half
+/// leads one to expect. Windows are as short as Poisson noise allows, and the band widens for a
+/// server so slow that half of the event is too short.
+fn settled_after(records: &Records, event: &Range<Duration>) -> f64 {
+    let connected = records.0.iter().filter_map(|record| Some(record.at + record.connected_after?));
+    let mut times: Vec<_> = connected.collect();
+    times.sort();
+    let count = |from: Duration, lasting: Duration| {
+        let before = |time: Duration| times.partition_point(|at| *at < time);
+        (before(from + lasting) - before(from)) as f64
+    };
+    let half = (event.end - event.start) / 2;
+    let in_last_half = count(event.end - half, half);
+    let expected = (NOISE_MARGIN / SETTLED_WITHIN).powi(2).min(in_last_half);
+    if expected == 0.0 {
+        return f64::INFINITY;
+    }
+    let (window, step) = (half.mul_f64(expected / in_last_half), millis(10));
+    let starts = (0..).map(|index| event.start + index * step);
+    let strays = starts
+        .take_while(|from| *from + window <= event.end)
+        .filter(|from| (count(*from, window) - expected).abs() > NOISE_MARGIN * expected.sqrt());
+    match strays.last() {
+        None => 0.0,
+        Some(from) if from >= event.end - half => f64::INFINITY,
+        Some(from) => (from + step - event.start).as_secs_f64() * 1e3,
+    }
+}
+
+/// From the window's start to the last request in it that failed.
+fn back_after<'a>(records: impl Iterator<Item = &'a Record>, window: Range<Duration>) -> f64 {
+    let failed = records.filter(|record| record.latency.is_none() && window.contains(&record.at));
+    match failed.map(|record| record.at).max() {
+        None => 0.0,
+        Some(last) if last + CLEAN_ENDING > window.end => f64::INFINITY,
+        Some(last) => (last - window.start).as_secs_f64() * 1e3,
+    }
+}
+
+fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
+    let (Timeline { records, background, .. }, mut notes) = (timeline, Vec::new());
+    if let early @ 1.. =
+        timeline.counts(Duration::ZERO..plan.event.start).refused.iter().sum::<u64>()
+    {
+        notes.push(format!("{early} refused before the onset"));
+    }
+    let reading = timeline.reading("latency", plan.event.end).filter(|_| case.latency.is_some());
+    notes.extend(reading.map(|seconds| format!("`latency` reads {:.0} ms", seconds * 1e3)));
+    if case.incident == Incident::LateStart {
+        let p0 = records.0.iter().filter(|record| record.tier == shedder_common::Tier::P0);
+        let back = back_after(p0, plan.event.clone()) / 1e3;
+        notes.extend(back.is_finite().then(|| format!("P0 is back {back:.1} s after the onset")));
+    }
+    if matches!(case.traffic, Traffic::LongPolls(..) | Traffic::Slow(_)) {
+        let served = background.0.iter().filter(|record| record.latency.is_some()).count();
+        notes.push(format!("{served} of {} slow requests served", background.0.len()));
+    }
+    let mut lags: Vec<_> = records.0.iter().map(|record| record.began_after).collect();
+    lags.sort();
+    let lag = lags.get(lags.len() * 99 / 100).filter(|lag| **lag > TOLERATED_LAG);
+    notes.extend(lag.map(|lag| format!("the client ran {} ms late", lag.as_millis())));
+    notes
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { goodput, served, refused, p0_p99, calm_p0_p99, p0_from_onset, .. } = self;
+        write!(out, "goodput {goodput:.0}%, served {served:.1?}%, refused {refused:.2}%, ")?;
+        write!(
+            out,
+            "P0 p99 {p0_p99:.0} ms (calm {calm_p0_p99:.0}), P0 from onset {p0_from_onset:.1}%"
+        )?;
+        if self.settled_after.is_finite() {
+            write!(out, ", settled in {:.0} ms", self.settled_after)?;
+        }
+        if let Some(back_after) = self.back_after {
+            write!(out, ", back in {back_after:.0} ms")?;
+        }
+        write!(out, ", steal {:.0}%", self.steal)?;
+        self.notes.iter().try_for_each(|note| write!(out, "; {note}"))
+    }
+}

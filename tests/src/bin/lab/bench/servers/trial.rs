@@ -1,0 +1,210 @@
+//! One case, once, on fresh hosts.
+
+use std::{
+    fmt, fs,
+    net::TcpListener,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::{Context, Result};
+use lab::{
+    daemon::{Daemon, Files, shedder},
+    host::{Host, Pair},
+    millis, secs,
+    server::listen,
+    servers::{Capacity, PORT, Running},
+};
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use super::{
+    cases::{Case, Incident, Traffic},
+    outcome::Outcome,
+    plan::{Plan, STUCK_PORT},
+    timeline::{self, Timeline, sleep_until},
+};
+use crate::bench::figures::Steal;
+
+/// When the daemon is restarted, after the onset: inside the measured window.
+const RESTART_AFTER: Duration = millis(2500);
+const LATE_START_AFTER: Duration = secs(1);
+/// For the client to draw its schedule.
+const LEAD: Duration = millis(150);
+/// The CPU that a request beyond capacity takes, as a share of one that is served.
+const EXCESS_COST: f64 = 0.15;
+/// What a trial takes even with no load.
+const BASE_CPU: f64 = 0.04;
+
+pub struct Trial<'a> {
+    pub case: &'a Case,
+    pub plan: Plan,
+    pub round: usize,
+    pub has_shedder: bool,
+    /// Where to keep the daemon's log and the timeline.
+    pub logs: Option<&'a Path>,
+}
+
+impl fmt::Display for Trial<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let guard = if self.has_shedder { "shedder" } else { "none" };
+        write!(out, "{}.{guard}.{}", self.case.name, self.round)
+    }
+}
+
+impl Trial<'_> {
+    /// The share of the servers' CPU that it needs. Starting a program midway takes all of it.
+    pub fn cpu(&self) -> f64 {
+        let starts_program = match self.case.incident {
+            Incident::Restart => true,
+            Incident::PinnedRestart | Incident::LateStart => self.has_shedder,
+            _ => false,
+        };
+        let Capacity { rate, cpu } = self.plan.capacity;
+        let load = self.plan.peak_rate() / rate;
+        let work = if self.case.is_overload() { 1.0 + EXCESS_COST * (load - 1.0) } else { load };
+        if starts_program { 1.0 } else { cpu * work + BASE_CPU }
+    }
+
+    /// Defaults, with the client's marks trusted.
+    fn config(&self) -> String {
+        let case = self.case;
+        let ports =
+            if case.traffic == Traffic::StuckPort { vec![PORT, STUCK_PORT] } else { vec![PORT] };
+        let signals = case.latency.map_or(String::new(), |limit| {
+            format!("signals.latency = {{ limit = \"{}ms\" }}", limit.as_millis())
+        });
+        format!(
+            "trust-dscp = [\"192.0.2.0/24\"]\n[[service]]\nname = \"web\"\nports = {ports:?}\n{signals}"
+        )
+    }
+
+    fn keep(&self, extension: &str, text: impl FnOnce() -> String) -> Result<()> {
+        let Some(logs) = self.logs else { return Ok(()) };
+        Ok(fs::write(logs.join(format!("{self}.{extension}")), text())?)
+    }
+}
+
+/// The daemon of a trial, which may start late, twice or never.
+struct Guard {
+    /// Until the daemon has them.
+    files: Option<Files>,
+    daemon: Option<Daemon>,
+    /// In the benchmark's own bpffs.
+    pins: TempDir,
+}
+
+impl Guard {
+    fn start(&mut self, trial: &Trial, host: &Host) -> Result<()> {
+        let (pins, mut flags) = (self.pins.path().join("shedder"), Vec::new());
+        if trial.case.incident == Incident::PinnedRestart {
+            flags.extend(["--pin", pins.to_str().context("not UTF-8")?]);
+        }
+        if trial.logs.is_some() {
+            flags.extend(["--log-level", "debug"]);
+        }
+        if let Some(daemon) = &mut self.daemon {
+            daemon.process.stop(Signal::TERM)?;
+            daemon.restart(host, &flags)?;
+        } else if let Some(files) = self.files.take_if(|_| trial.has_shedder) {
+            let mut command = files.run(host.command(shedder()), &flags)?;
+            self.daemon = Some(Daemon::launch(&mut command, files)?);
+        }
+        Ok(())
+    }
+}
+
+/// A trial's hosts, and what runs there.
+pub struct Stage<'a> {
+    trial: &'a Trial<'a>,
+    guard: Guard,
+    socket: PathBuf,
+    server: Running,
+    _stuck: Option<TcpListener>,
+    pair: Pair,
+}
+
+impl<'a> Stage<'a> {
+    pub fn set(trial: &'a Trial) -> Result<Self> {
+        let (case, pair, files) = (trial.case, Pair::new()?, Files::new(&trial.config())?);
+        let (server, socket) = (Running::start(case.server, &pair)?, files.path("control.sock"));
+        let _stuck = (case.traffic == Traffic::StuckPort)
+            .then(|| pair.server.enter(|| listen(STUCK_PORT)))
+            .transpose()?;
+        let pins = tempfile::Builder::new().prefix("servers-").tempdir_in("/sys/fs/bpf")?;
+        let mut guard = Guard { files: Some(files), daemon: None, pins };
+        if case.incident != Incident::LateStart {
+            guard.start(trial, &pair.server)?;
+        }
+        Ok(Self { trial, guard, socket, server, _stuck, pair })
+    }
+
+    pub fn play(&mut self) -> Result<Outcome> {
+        let (timeline, trial) = (self.record(), self.trial);
+        if let Some(daemon) = &self.guard.daemon {
+            trial.keep("log", || daemon.log())?;
+        }
+        let timeline = timeline?;
+        trial.keep("timeline", || timeline.text(&trial.plan.event))?;
+        if let Some(daemon) = &self.guard.daemon {
+            // A daemon that has died refuses nothing, which must not pass for a good result.
+            daemon.run("status").with_context(|| daemon.log())?;
+        }
+        Ok(Outcome::of(trial.case, &trial.plan, &timeline))
+    }
+
+    fn record(&mut self) -> Result<Timeline> {
+        let Self { trial, guard, socket, server, pair, .. } = self;
+        let (Plan { load, background, event, .. }, steal) = (&trial.plan, Steal::start()?);
+        let (start, began) = (Instant::now() + LEAD, SystemTime::now() + LEAD);
+        thread::scope(|scope| {
+            let client =
+                scope.spawn(|| load.run_beside(background.as_ref(), &pair.client, Some(start)));
+            let watcher = scope.spawn(|| timeline::watch(socket, start, load.lasting()));
+            sleep_until(start + event.start);
+            play_incident(trial, &pair.server, server, guard)?;
+            let (records, background) = client.join().expect("no panic")?;
+            let statuses = watcher.join().expect("no panic");
+            Ok(Timeline { began, records, background, statuses, steal: steal.percent()? })
+        })
+    }
+}
+
+fn signal_all(processes: &[Pid], signal: Signal) -> Result<()> {
+    Ok(processes.iter().try_for_each(|pid| kill_process(*pid, signal))?)
+}
+
+/// Called at the onset.
+fn play_incident(
+    trial: &Trial,
+    host: &Host,
+    server: &mut Running,
+    guard: &mut Guard,
+) -> Result<()> {
+    match trial.case.incident {
+        Incident::None => Ok(()),
+        Incident::Reload(boot) => {
+            server.slow_down_boot(boot)?;
+            signal_all(&[server.front.master()?], Signal::HUP)
+        }
+        Incident::Restart => server.front.restart(host),
+        Incident::Pause(lasting) => {
+            let workers = server.backend.as_ref().unwrap_or(&server.front).workers()?;
+            signal_all(&workers, Signal::STOP)?;
+            thread::sleep(lasting);
+            signal_all(&workers, Signal::CONT)
+        }
+        Incident::StuckWorker => {
+            signal_all(&[*server.front.workers()?.first().context("no worker")?], Signal::STOP)
+        }
+        Incident::PinnedRestart => {
+            thread::sleep(RESTART_AFTER);
+            guard.start(trial, host)
+        }
+        Incident::LateStart => {
+            thread::sleep(LATE_START_AFTER);
+            guard.start(trial, host)
+        }
+    }
+}

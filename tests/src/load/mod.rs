@@ -1,0 +1,13 @@
+//! An open-loop client: Poisson arrivals in four tiers.
+
+mod client;
+mod cost;
+mod protocol;
+mod records;
+mod spec;
+
+pub use client::raise_descriptor_limit;
+pub use cost::Cost;
+pub use protocol::IDENTITY;
+pub use records::{Record, Records, Summary};
+pub use spec::{Connections, DEADLINE, Load, Manner, Protocol, mix};

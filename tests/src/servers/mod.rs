@@ -1,0 +1,10 @@
+//! Unmodified servers from Debian's packages, running applications whose requests say what they cost.
+
+mod recipes;
+mod running;
+mod spec;
+pub mod threads;
+mod tree;
+
+pub use running::{Capacity, Running};
+pub use spec::{Kind, PORT, Spec};

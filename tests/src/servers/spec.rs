@@ -1,0 +1,80 @@
+//! Which servers there are, and how clients talk to them.
+
+use std::time::Duration;
+
+use super::threads::Quirk;
+use crate::{
+    host::address,
+    load::{Cost, Load, Protocol},
+    millis, secs,
+};
+
+pub const PORT: u16 = 8080;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// nginx, then php-fpm on a Unix socket.
+    Php,
+    /// Likewise, with four nginx workers that each have a listener.
+    PhpReusePort,
+    /// With sync workers.
+    Gunicorn,
+    GunicornWithBacklog(u32),
+    /// Queues inside itself for a pool of slots. It alone holds long polls.
+    Node,
+    /// `net/http`. It computes where the others sleep, and has no workers to count.
+    Go,
+    Tomcat,
+    /// nginx with TLS, then gunicorn.
+    Tls,
+    /// PgBouncer, then PostgreSQL.
+    Pgbouncer,
+    /// The lab's own, with a thread a connection in front of a pool.
+    Threads(Quirk),
+}
+
+/// A server and its size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Spec {
+    pub kind: Kind,
+    pub workers: usize,
+    /// What its clients ask for in a request.
+    pub cost: Duration,
+}
+
+impl Spec {
+    /// What a request costs most servers.
+    pub const USUAL_COST: Duration = millis(50);
+
+    /// Sized for a few hundred requests a second, so that one CPU can offer ten times as many.
+    pub const fn of(kind: Kind) -> Self {
+        match kind {
+            // Handshakes cost the client more.
+            Kind::Tls => Self { kind, workers: 10, cost: millis(100) },
+            Kind::Go => Self { kind, workers: 1, cost: millis(3) },
+            _ => Self { kind, workers: 10, cost: Self::USUAL_COST },
+        }
+    }
+
+    /// A load in this server's protocol, and of its cost.
+    pub fn load(&self, phases: &[(Duration, [f64; 4])]) -> Load {
+        let protocol = match self.kind {
+            Kind::Tls => Protocol::Tls,
+            Kind::Pgbouncer => Protocol::Postgres,
+            Kind::Threads(Quirk::SpeaksFirst) => Protocol::Greeted,
+            Kind::Threads(Quirk::Mptcp) => Protocol::Mptcp,
+            _ => Protocol::Http,
+        };
+        let load = Load::new((address(false, 1), PORT).into(), phases);
+        Load { protocol, cost: Some(Cost::constant(self.cost)), ..load }
+    }
+
+    /// Enough closed-loop clients that no worker waits for one.
+    pub(super) fn saturating(&self, lasting: Duration) -> Load {
+        Load {
+            callers: 2 * self.workers + 2,
+            deadline: secs(10),
+            ..self.load(&[(lasting, [0.0; 4])])
+        }
+    }
+}
