@@ -10,11 +10,13 @@ mod hops;
 mod lifecycle;
 mod quotas;
 mod refusals;
+mod reloads;
 mod replay;
 mod replies;
 mod rig;
 mod shipped;
 mod signals;
+mod threads;
 mod tools;
 mod verdicts;
 
@@ -45,6 +47,8 @@ fn main() -> ExitCode {
         lifecycle::TESTS,
         on_virtio,
         attaching::TESTS,
+        reloads::TESTS,
+        threads::TESTS,
         hardening::TESTS,
         signals::TESTS,
         control::TESTS,

@@ -1,6 +1,11 @@
 //! Each signal against the real kernel.
 
-use std::{io::Write, net::UdpSocket, thread::sleep};
+use std::{
+    io::{Read, Write},
+    net::UdpSocket,
+    process::Stdio,
+    thread::sleep,
+};
 
 use anyhow::{Context, Result};
 use lab::{
@@ -18,7 +23,8 @@ use crate::rig::{PORT, Rig, assert_has, at, manual, need, outcome, web};
 crate::tests![
     cpu_load_moves_the_ladder_down_and_back,
     a_saturated_quota_reads_full_and_a_vanished_cgroup_is_unknown_until_it_returns,
-    a_throttled_neighbour_and_a_full_page_cache_shed_nothing,
+    a_throttled_neighbour_sheds_nothing,
+    a_cgroup_that_is_full_of_page_cache_sheds_nothing,
     a_containers_queue_is_invisible_until_its_cgroup_is_given,
     queue_and_its_depth_follow_listeners_and_receive_buffers,
     latency_counts_finished_and_waiting_requests_and_long_lived_connections,
@@ -91,20 +97,49 @@ fn a_saturated_quota_reads_full_and_a_vanished_cgroup_is_unknown_until_it_return
     Ok(())
 }
 
-fn a_throttled_neighbour_and_a_full_page_cache_shed_nothing() -> Result<()> {
+fn a_throttled_neighbour_sheds_nothing() -> Result<()> {
     let rig = Rig::new(&web("signals.cpu-stall.limit = \"60%\""), &[])?;
     let cgroup = Cgroup::new("throttled")?;
     let hogs = [spin(&rig.pair.server, Side::Server)?, spin(&rig.pair.server, Side::Client)?];
     cgroup.limit(0.02).and_then(|()| hogs.iter().try_for_each(|hog| cgroup.adopt(hog)))?;
-    std::fs::write(rig.daemon.files.path("cached"), vec![1; 100 << 20])?;
     sleep(millis(1000));
     rig.daemon.wait_until("it has settled", secs(8), |service| !service.shedding)?;
     let decisions = rig.daemon.service()?.decisions.len();
     sleep(secs(2));
     assert_eq!(rig.daemon.service()?.decisions.len(), decisions, "{}", rig.daemon.log());
-    assert!(
-        rig.daemon.signal("cpu-stall")?.is_some() && rig.daemon.signal("memory-stall")?.is_some()
-    );
+    assert!(rig.daemon.signal("cpu-stall")?.is_some());
+    Ok(())
+}
+
+fn a_cgroup_that_is_full_of_page_cache_sheds_nothing() -> Result<()> {
+    const LIMIT: u64 = 64 << 20;
+    let mut cgroup = Cgroup::new("cached")?;
+    let usage = cgroup.limit_memory(LIMIT)?;
+    // The ladder sheds on a reading alone, whether or not requests wait.
+    let keys = "law = \"ladder\"\nsignals = { cpu = false, queue = false }";
+    let rig = Rig::new(&web(&format!("cgroup = \"{}\"\n{keys}", cgroup.name)), &[])?;
+    // The usual temporary directory may be in memory, where a file is no cache.
+    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR"))?;
+    // Just under the limit, since reclaim may empty the cache.
+    file.as_file().set_len(LIMIT / 100 * 95)?;
+    let mut command = rig.pair.server.command("sh");
+    command.args(["-c", "read go; cat \"$0\" >/dev/null; echo; read end"]).arg(file.path());
+    let mut reader = Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
+    cgroup.adopt(&reader)?;
+    reader.0.stdin.as_mut().context("no input")?.write_all(b"\n")?;
+    reader.0.stdout.as_mut().context("no output")?.read_exact(&mut [0])?;
+
+    rig.daemon.wait_until("it is calm", secs(15), |service| {
+        service.scope.as_ref().is_some_and(|scope| scope.contains(&cgroup.name))
+            && service.pressure.is_some_and(|pressure| pressure < 0.1)
+            && !service.shedding
+    })?;
+    for _ in 0..10 {
+        sleep(millis(100));
+        assert!(rig.daemon.service()?.pressure.is_some_and(|pressure| pressure < 0.1));
+    }
+    let used: u64 = std::fs::read_to_string(usage)?.trim().parse()?;
+    assert!(used > LIMIT / 10 * 9, "the page cache holds only {used} bytes");
     Ok(())
 }
 

@@ -53,6 +53,21 @@ impl Cgroup {
             .context("the cpu controller is not enabled")?;
         Ok(fs::write(file, ((cpus * 100_000.0) as u64).to_string())?)
     }
+
+    /// Limits the memory of the processes that it adopts from now on. Returns the file with their use.
+    pub fn limit_memory(&mut self, bytes: u64) -> Result<PathBuf> {
+        let version_1 = Path::new("/sys/fs/cgroup/memory");
+        let (directory, [limit, used]) = if version_1.join("memory.limit_in_bytes").exists() {
+            fs::create_dir(version_1.join(&self.name))?;
+            self.directories.push(version_1.join(&self.name));
+            (version_1.join(&self.name), ["memory.limit_in_bytes", "memory.usage_in_bytes"])
+        } else {
+            (self.directories[0].clone(), ["memory.max", "memory.current"])
+        };
+        fs::write(directory.join(limit), bytes.to_string())
+            .context("the memory controller is not enabled")?;
+        Ok(directory.join(used))
+    }
 }
 
 impl Drop for Cgroup {

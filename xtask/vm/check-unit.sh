@@ -10,6 +10,7 @@ check() {
   ! grep -q unknown /tmp/status || return
   # The fortieth field of a thread's stat is its real-time priority.
   cut -d' ' -f2,40 /proc/"$(pidof shedder)"/task/*/stat | grep -qx '(tick) 1' || return
+  grep -q '^VmLck:[^0-9]*[1-9]' /proc/"$(pidof shedder)"/status || return
   shedder pause && systemctl restart shedder.service && shedder status | grep -q PAUSED
 }
 check
