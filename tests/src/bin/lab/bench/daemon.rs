@@ -1,11 +1,12 @@
-//! The daemon's CPU and memory: idle, and against the number of open sockets.
+//! The daemon's CPU and memory: idle, and against the number of sockets, services and cgroups.
 
-use std::thread::sleep;
+use std::{net::SocketAddr, thread::sleep, time::Duration};
 
 use anyhow::Result;
 use lab::{
+    cgroup::Cgroup,
     daemon::Daemon,
-    host::{Pair, address},
+    host::{Host, Pair, Process, address},
     load::{Load, mix, raise_descriptor_limit},
     secs,
     server::{Server, Style},
@@ -14,54 +15,107 @@ use lab::{
 
 use super::{CAPACITY, CONFIG, Figures, PORT, interleave, print_header, print_row};
 
+/// Twice the longest pause of the daemon's slow work, so that all of it counts.
+const LASTING: Duration = secs(10);
 const EVERY_SOCKET_SIGNAL: &str =
     "signals = { latency = { limit = \"1s\" }, in-flight = { limit = 100000 } }";
 
-/// Its name, the settings beside the defaults, the sockets held open, and whether requests arrive.
-type Case = (&'static str, &'static str, usize, bool);
+const LATENCY: &str = "signals.latency.limit = \"1s\"";
 
-const CASES: [Case; 5] = [
-    ("idle", "", 0, false),
-    ("0.7× load, 100 open sockets", "", 100, true),
-    ("0.7× load, 15,000 open sockets", "", 15_000, true),
-    ("with `latency` and `in-flight`, 100", EVERY_SOCKET_SIGNAL, 100, true),
-    ("with `latency` and `in-flight`, 15,000", EVERY_SOCKET_SIGNAL, 15_000, true),
+struct Case {
+    name: &'static str,
+    /// Each service's settings beside the defaults.
+    settings: &'static str,
+    /// Each has a server of its own. Requests go to the first.
+    services: u16,
+    /// Held open, and spread over the services.
+    sockets: usize,
+    /// Matched by the services' glob, each with a process.
+    cgroups: usize,
+    is_loaded: bool,
+}
+
+const USUAL: Case =
+    Case { name: "", settings: "", services: 1, sockets: 100, cgroups: 0, is_loaded: true };
+const COUNTING: Case = Case { settings: EVERY_SOCKET_SIGNAL, ..USUAL };
+
+const CASES: [Case; 7] = [
+    Case { name: "idle", sockets: 0, is_loaded: false, ..USUAL },
+    Case { name: "0.7× load, 100 open sockets", ..USUAL },
+    Case { name: "0.7× load, 15,000 open sockets", sockets: 15_000, ..USUAL },
+    Case { name: "with `latency` and `in-flight`, 100", ..COUNTING },
+    Case { name: "with `latency` and `in-flight`, 15,000", sockets: 15_000, ..COUNTING },
+    Case {
+        name: "64 services with `latency`, 15,000",
+        settings: LATENCY,
+        services: 64,
+        sockets: 15_000,
+        ..USUAL
+    },
+    Case { name: "a glob over 500 cgroups", cgroups: 500, ..USUAL },
 ];
 
-fn trial(&(_, settings, sockets, is_loaded): &Case, _: u64) -> Result<[f64; 3]> {
+impl Case {
+    fn ports(&self) -> impl Iterator<Item = u16> + Clone {
+        PORT..PORT + self.services
+    }
+
+    fn config(&self) -> String {
+        let glob = format!("cgroup = \"{}*\"\n", Cgroup::name_for("many"));
+        let keys = format!("{}{}\n", if self.cgroups > 0 { &glob } else { "" }, self.settings);
+        let other = |port| format!("[[service]]\nname = \"{port}\"\nports = [{port}]\n{keys}");
+        format!("{CONFIG}{keys}{}", self.ports().skip(1).map(other).collect::<String>())
+    }
+}
+
+fn sleeper_in(cgroup: &Cgroup, host: &Host) -> Result<Process> {
+    let sleeper = Process::spawn(host.command("sleep").arg("600"))?;
+    cgroup.adopt(&sleeper).map(|()| sleeper)
+}
+
+fn trial(case: &Case, _: u64) -> Result<[f64; 3]> {
     let (Pair { client, server }, target) = (&Pair::new()?, (address(false, 1), PORT).into());
-    let _server = Server::start(server, Style::Eager, PORT, CAPACITY)?;
-    let open = |_| {
+    let cgroups = (0..case.cgroups).map(|number| Cgroup::new(&format!("many{number}")));
+    let cgroups: Vec<_> = cgroups.collect::<Result<_>>()?;
+    let _sleepers: Vec<_> =
+        cgroups.iter().map(|cgroup| sleeper_in(cgroup, server)).collect::<Result<_>>()?;
+    let servers = case.ports().map(|port| Server::start(server, Style::Eager, port, CAPACITY));
+    let servers: Vec<_> = servers.collect::<Result<_>>()?;
+    cgroups.first().map(|cgroup| cgroup.adopt(&servers[0].0)).transpose()?;
+    let open = |port| {
+        let target = SocketAddr::new(address(false, 1), port);
         let socket = wire::socket(target, None, None)?;
         socket.connect(&target.into()).map(|()| socket)
     };
-    let _open: Vec<_> = client.enter(|| (0..sockets).map(open).collect::<Result<_, _>>())?;
-    let daemon = Daemon::start(server, &format!("{CONFIG}{settings}"), &[])?;
-    sleep(secs(1));
-    let (before, cpu_before, lasting) = (daemon.status()?, daemon.process.cpu_time()?, secs(5));
-    if is_loaded {
-        Load::new(target, &[(lasting, mix(CAPACITY, 0.7))]).run(client)?;
+    let ports = case.ports().cycle().take(case.sockets);
+    let _open: Vec<_> = client.enter(|| ports.map(open).collect::<Result<_, _>>())?;
+    let daemon = Daemon::start(server, &case.config(), &[])?;
+    sleep(secs(2));
+    let (before, cpu_before) = (daemon.status()?, daemon.process.cpu_time()?);
+    if case.is_loaded {
+        Load::new(target, &[(LASTING, mix(CAPACITY, 0.7))]).run(client)?;
     } else {
-        sleep(lasting);
+        sleep(LASTING);
     }
     let (cpu, after) = (daemon.process.cpu_time()? - cpu_before, daemon.status()?);
     let per_tick =
         (after.tick_cpu_seconds - before.tick_cpu_seconds) / (after.ticks - before.ticks) as f64;
     Ok([
-        100.0 * cpu.div_duration_f64(lasting),
+        100.0 * cpu.div_duration_f64(LASTING),
         per_tick * 1e6,
         daemon.process.resident_megabytes()?,
     ])
 }
 
-pub fn run(rounds: usize) -> Result<()> {
+pub fn run(rounds: usize, only: &str) -> Result<()> {
     raise_descriptor_limit()?;
-    let runs = interleave(rounds, &CASES, trial)?;
+    let cases: Vec<_> = CASES.into_iter().filter(|case| case.name.contains(only)).collect();
+    let runs = interleave(rounds, &cases, trial)?;
     print_header(&["case", "% of a core", "µs per tick", "resident MB"]);
-    for ((name, ..), runs) in CASES.iter().zip(&runs) {
+    for (case, runs) in cases.iter().zip(&runs) {
         let cell =
             |column: usize, decimals| Figures::of(runs, |run| run[column]).and_highest(decimals);
-        print_row(&[(*name).into(), cell(0, 2), cell(1, 0), cell(2, 1)]);
+        print_row(&[case.name.into(), cell(0, 2), cell(1, 0), cell(2, 1)]);
     }
     Ok(())
 }

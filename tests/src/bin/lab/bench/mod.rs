@@ -63,7 +63,7 @@ impl Bench {
             Which::Overload => overload::run(rounds, &self.only, &self.plots),
             Which::Control => control::run(rounds, &self.only),
             Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),
-            Which::Daemon => daemon::run(rounds),
+            Which::Daemon => daemon::run(rounds, &self.only),
             Which::Replay => replay::run(self.rounds.unwrap_or(5)),
             Which::Servers => self.servers.run(rounds, &self.only),
         }?;
