@@ -31,7 +31,8 @@ pub struct Locator {
     holders: Vec<u32>,
     /// Their cgroup, if the processes could not be seen.
     cgroup: Option<PathBuf>,
-    next_search: Duration,
+    /// The number of the search period, which all services share so that they share the search.
+    period: u64,
 }
 
 impl Locator {
@@ -51,14 +52,15 @@ impl Locator {
         let proc = &roots.proc;
         let inodes: Vec<_> = endpoints.iter().map(|endpoint| endpoint.inode).collect();
         let has_exited = |pid: &u32| !proc.join(pid.to_string()).exists();
-        if inodes != self.inodes || now >= self.next_search || self.holders.iter().any(has_exited) {
+        let period = now.as_secs() / SEARCH_PERIOD.as_secs();
+        if inodes != self.inodes || period != self.period || self.holders.iter().any(has_exited) {
             self.holders =
-                if inodes.is_empty() { Vec::new() } else { process::holding(proc, &inodes) };
+                if inodes.is_empty() { Vec::new() } else { tables.holders(now, proc, &inodes) };
             let by_id =
                 || cgroup::named_by_id(hierarchies.unified.as_ref()?, endpoints.first()?.cgroup?);
             self.cgroup =
                 self.holders.is_empty().then(by_id).flatten().filter(|name| !is_root(name));
-            (self.inodes, self.next_search) = (inodes, now + SEARCH_PERIOD);
+            (self.inodes, self.period) = (inodes, period);
         }
         // A socket unit's cgroup is empty, and says nothing of the service.
         let by_cgroup = self.cgroup.as_ref().and_then(|name| {

@@ -1,11 +1,18 @@
 //! The sockets of each network namespace, listed once for all the services there.
 
-use std::{collections::HashMap, io, ops::RangeInclusive, time::Duration};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    io,
+    ops::RangeInclusive,
+    path::Path,
+    time::Duration,
+};
 
 use super::ServiceScope;
 use crate::{
     config::Service,
     engine::Known,
+    procfs::process,
     sockets::{Diag, Listeners, Namespace, Namespaces, Socket},
 };
 
@@ -15,9 +22,11 @@ pub struct SocketTables {
     /// From the lowest port of any service to the highest.
     ports: Option<RangeInclusive<u16>>,
     read_at: Duration,
-    /// By namespace, and whether for TCP.
-    tables: HashMap<(u64, bool), Known<Vec<Socket>>>,
+    /// UDP sockets and TCP listeners, by namespace.
+    receivers: HashMap<u64, Vec<Socket>>,
     listeners: HashMap<u64, Listeners>,
+    /// When `/proc` was searched, and each socket's inode and process.
+    held: Option<(Duration, Vec<(u32, u32)>)>,
 }
 
 impl SocketTables {
@@ -27,7 +36,7 @@ impl SocketTables {
         self.ports = specs
             .map(|spec| spec.bounds())
             .reduce(|all, one| *all.start().min(one.start())..=*all.end().max(one.end()));
-        self.tables.clear();
+        self.receivers.clear();
         self.listeners.clear();
     }
 
@@ -44,6 +53,16 @@ impl SocketTables {
         self.ports.clone().unwrap_or(1..=u16::MAX)
     }
 
+    /// The processes that hold any of these sockets. Calls with the same `now` share one search.
+    pub fn holders(&mut self, now: Duration, proc: &Path, inodes: &[u32]) -> Vec<u32> {
+        self.held.take_if(|(at, _)| *at != now);
+        let (_, held) = self.held.get_or_insert_with(|| (now, process::held_sockets(proc)));
+        let ours = held.iter().filter(|(inode, _)| inodes.contains(inode));
+        let mut pids: Vec<_> = ours.map(|(_, pid)| *pid).collect();
+        pids.dedup();
+        pids
+    }
+
     /// The listeners and UDP sockets through which work reaches a service. Calls with the same
     /// `now` share one listing.
     pub fn endpoints(
@@ -54,30 +73,34 @@ impl SocketTables {
     ) -> Known<Vec<Socket>> {
         if std::mem::replace(&mut self.read_at, now) != now {
             self.listeners.retain(|_, listeners| !listeners.is_stale(now));
-            self.tables.clear();
+            self.receivers.clear();
         }
-        let (namespace, ports) = (&scope.namespace, self.ports());
+        match self.read(now, service, scope) {
+            Ok(endpoints) if endpoints.is_empty() => Err(nothing_listens(&scope.namespace).into()),
+            found => found.map_err(|error| format!("cannot list sockets: {error}").into()),
+        }
+    }
+
+    fn read(
+        &mut self,
+        now: Duration,
+        service: &Service,
+        scope: &ServiceScope,
+    ) -> io::Result<Vec<Socket>> {
+        let (key, ports) = (scope.namespace.key(), self.ports());
+        let diag = self.namespaces.diag(&scope.namespace)?;
+        let specs = || service.ports.iter().chain(&service.observe_ports);
+        let is_owned = |socket: &Socket| scope.owns(service, socket);
         let mut endpoints = Vec::new();
-        for tcp in [true, false] {
-            if !service.ports.iter().chain(&service.observe_ports).any(|spec| spec.is_tcp() == tcp)
-            {
-                continue;
-            }
-            let table = self.tables.entry((namespace.key(), tcp)).or_insert_with(|| {
-                let diag = self.namespaces.diag(namespace);
-                diag.and_then(|diag| match tcp {
-                    true => {
-                        self.listeners.entry(namespace.key()).or_default().read(now, diag, &ports)
-                    }
-                    false => diag.receivers(&ports),
-                })
-                .map_err(|error| format!("cannot list sockets: {error}").into())
-            });
-            let table = table.as_ref().map_err(Clone::clone)?;
-            endpoints.extend(table.iter().filter(|socket| scope.owns(service, socket)));
+        if specs().any(|spec| spec.is_tcp()) {
+            endpoints = self.listeners.entry(key).or_default().read(now, diag, &ports, is_owned)?;
         }
-        if endpoints.is_empty() {
-            return Err(nothing_listens(namespace).into());
+        if specs().any(|spec| !spec.is_tcp()) {
+            let receivers = match self.receivers.entry(key) {
+                Entry::Occupied(listed) => listed.into_mut(),
+                Entry::Vacant(slot) => slot.insert(diag.receivers(&ports)?),
+            };
+            endpoints.extend(receivers.iter().copied().filter(is_owned));
         }
         Ok(endpoints)
     }

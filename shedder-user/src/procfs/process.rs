@@ -17,19 +17,18 @@ fn numbered_entries(directory: &Path) -> impl Iterator<Item = u32> + use<> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// The processes that hold any of these sockets, as far as we may look. Init is left out: it holds
-/// the sockets that it activates services with.
-pub fn holding(proc: &Path, inodes: &[u32]) -> Vec<u32> {
-    let links: BTreeSet<_> = inodes.iter().map(|inode| format!("socket:[{inode}]")).collect();
-    let holds = |pid: &u32| {
+/// The inode of each socket that a process holds, with that process, as far as we may look. Init is
+/// left out: it holds the sockets that it activates services with.
+pub fn held_sockets(proc: &Path) -> Vec<(u32, u32)> {
+    let held_by = |pid: u32| {
         let directory = proc.join(format!("{pid}/fd"));
-        let descriptors = numbered_entries(&directory).take(DESCRIPTORS_SEARCHED);
-        let mut targets = descriptors.map(|fd| fs::read_link(directory.join(fd.to_string())));
-        targets.any(|target| {
-            target.is_ok_and(|target| target.to_str().is_some_and(|t| links.contains(t)))
+        numbered_entries(&directory).take(DESCRIPTORS_SEARCHED).filter_map(move |fd| {
+            let target = fs::read_link(directory.join(fd.to_string())).ok()?;
+            let inode = target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?;
+            Some((inode.parse().ok()?, pid))
         })
     };
-    numbered_entries(proc).filter(|pid| *pid != 1).filter(holds).collect()
+    numbered_entries(proc).filter(|pid| *pid != 1).flat_map(held_by).collect()
 }
 
 /// The CPUs that any of the processes may run on. This covers cpusets too.
