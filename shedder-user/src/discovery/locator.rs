@@ -124,31 +124,37 @@ fn of_processes(pids: Vec<u32>, hierarchies: &Hierarchies, proc: &Path) -> Servi
 
 fn in_cgroups(pattern: &str, hierarchies: &Hierarchies, roots: &Roots) -> Known<ServiceScope> {
     let matches = hierarchies.all().map(|root| (root, cgroup::matching(root, pattern)));
-    let found: Vec<(&PathBuf, _)> = matches.filter(|(_, names)| !names.is_empty()).collect();
-    let Some((_, names)) = found.first() else {
+    let mut found = matches.filter(|(_, names)| !names.is_empty());
+    let Some((root, names)) = &found.next() else {
         return Err(
             format!("no cgroup matches {pattern:?} under {}", roots.cgroup.display()).into()
         );
     };
-    let directories =
-        found.iter().flat_map(|(root, names)| names.iter().map(|name| root.join(name)));
-    let pids: BTreeSet<_> =
-        directories.flat_map(|directory| cgroup::processes(&directory)).collect();
-    let pids: Vec<_> = pids.into_iter().collect();
+    let members = |root: &Path, names: &[PathBuf]| {
+        let pids: BTreeSet<_> =
+            names.iter().flat_map(|name| cgroup::processes(&root.join(name))).collect();
+        (!pids.is_empty()).then(|| Vec::from_iter(pids))
+    };
+    // The hierarchies mirror one another, so the first that has the processes will do.
+    let pids = members(root, names)
+        .or_else(|| found.find_map(|(root, names)| members(root, &names)))
+        .unwrap_or_default();
 
     let namespaces =
         pids.iter().map(|pid| Namespace::of_process(&roots.proc.join(pid.to_string())));
     let files: Option<_> =
         names.iter().map(|name| hierarchies.usage_file(name).map(Usage::File)).collect();
     let by_processes = of_processes(pids.clone(), hierarchies, &roots.proc);
-    let in_unified = found.iter().find(|(root, _)| Some(*root) == hierarchies.unified.as_ref());
+    let pressure_cgroups = if Some(*root) == hierarchies.unified.as_ref() {
+        names.iter().filter(|name| !is_root(name)).map(|name| root.join(name)).collect()
+    } else {
+        by_processes.pressure_cgroups
+    };
     Ok(ServiceScope {
         namespace: namespaces.flatten().next().unwrap_or_default(),
         usage: files.unwrap_or(by_processes.usage),
         quota: quota(names, &pids, hierarchies).or(by_processes.quota),
-        pressure_cgroups: in_unified.map_or(by_processes.pressure_cgroups, |(root, names)| {
-            names.iter().filter(|name| !is_root(name)).map(|name| root.join(name)).collect()
-        }),
+        pressure_cgroups,
         cpus: by_processes.cpus,
         pids,
     })
