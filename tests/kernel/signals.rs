@@ -7,7 +7,7 @@ use std::{
     thread::sleep,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use lab::{
     cgroup::Cgroup,
     daemon::Daemon,
@@ -16,12 +16,17 @@ use lab::{
     server::{Server, Style},
     wait_until, wire,
 };
+use rustix::{
+    process::Pid,
+    thread::{CpuSet, sched_setaffinity},
+};
 use shedder_common::Tier;
 
-use crate::rig::{PORT, Rig, assert_has, at, manual, need, outcome, web};
+use crate::rig::{PORT, Rig, Skip, assert_has, at, manual, need, outcome, web};
 
 crate::tests![
     cpu_load_moves_the_ladder_down_and_back,
+    run_queue_is_per_cpu_of_all_the_services_threads,
     a_saturated_quota_reads_full_and_a_vanished_cgroup_is_unknown_until_it_returns,
     a_throttled_neighbour_sheds_nothing,
     a_cgroup_that_is_full_of_page_cache_sheds_nothing,
@@ -71,6 +76,28 @@ fn cpu_load_moves_the_ladder_down_and_back() -> Result<()> {
         &["shedding, keep-tier 0: cpu is ", "%, limit 100%", "admitting everything, keep-tier 3: "],
     );
     Ok(())
+}
+
+fn run_queue_is_per_cpu_of_all_the_services_threads() -> Result<()> {
+    if Side::Server.cpu() == Side::Client.cpu() {
+        bail!(Skip("there is only one CPU".into()));
+    }
+    let rig = Rig::new(&web("signals.run-queue.limit = 100"), &[])?;
+    // Its one worker computes for a minute on a request.
+    let server = Server::start(&rig.pair.server, Style::Backlog, PORT, 1.0 / 60.0)?;
+    let mut busy = rig.connect(Tier::P0)?;
+    busy.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
+    wait_for(&rig.daemon, "run-queue", between(0.9, 1.0))?;
+
+    let (main, mut other_cpu) = (server.0.0.id() as i32, CpuSet::new());
+    other_cpu.set(Side::Client.cpu());
+    for task in std::fs::read_dir(format!("/proc/{main}/task"))? {
+        let thread = task?.file_name().to_string_lossy().parse()?;
+        if thread != main {
+            sched_setaffinity(Pid::from_raw(thread), &other_cpu)?;
+        }
+    }
+    wait_for(&rig.daemon, "run-queue", between(0.49, 0.55))
 }
 
 fn a_saturated_quota_reads_full_and_a_vanished_cgroup_is_unknown_until_it_returns() -> Result<()> {

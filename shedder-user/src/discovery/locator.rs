@@ -110,7 +110,7 @@ fn of_processes(pids: Vec<u32>, hierarchies: &Hierarchies, proc: &Path) -> Servi
     };
     ServiceScope {
         namespace: Namespace::Own,
-        cpus: process::allowed_cpus(&pids),
+        cpus: process::allowed_cpus(proc, &pids),
         usage: clocks(&pids),
         quota: quota(
             &if hierarchies.cpu.is_some() { names_in("cpu") } else { unified },

@@ -31,11 +31,26 @@ pub fn held_sockets(proc: &Path) -> Vec<(u32, u32)> {
     numbered_entries(proc).filter(|pid| *pid != 1).flat_map(held_by).collect()
 }
 
-/// The CPUs that any of the processes may run on. This covers cpusets too.
-pub fn allowed_cpus(pids: &[u32]) -> BTreeSet<usize> {
-    let sets =
-        pids.iter().filter_map(|pid| sched_getaffinity(Some(Pid::from_raw(*pid as i32)?)).ok());
-    sets.flat_map(|set| (0..CpuSet::MAX_CPU).filter(move |cpu| set.is_set(*cpu))).collect()
+/// The CPUs that any thread of the processes may run on. This covers cpusets too.
+pub fn allowed_cpus(proc: &Path, pids: &[u32]) -> BTreeSet<usize> {
+    // SAFETY: the call takes no pointer.
+    let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
+    let mut cpus = BTreeSet::new();
+    let threads = pids.iter().flat_map(|pid| numbered_entries(&proc.join(format!("{pid}/task"))));
+    // The main threads need no listing, which `hidepid` may forbid, and most have every CPU.
+    for thread in pids.iter().copied().chain(threads) {
+        if let Some(set) =
+            Pid::from_raw(thread as i32).and_then(|id| sched_getaffinity(Some(id)).ok())
+        {
+            cpus.extend(
+                (0..CpuSet::MAX_CPU).filter(|cpu| set.is_set(*cpu)).take(set.count() as usize),
+            );
+        }
+        if cpus.len() as libc::c_long == online {
+            break;
+        }
+    }
+    cpus
 }
 
 /// The CPU time that all of a process's threads have used.
