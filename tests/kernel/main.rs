@@ -18,6 +18,7 @@ mod shipped;
 mod signals;
 mod threads;
 mod tools;
+mod unix_sockets;
 mod verdicts;
 
 use std::process::ExitCode;
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
         threads::TESTS,
         hardening::TESTS,
         signals::TESTS,
+        unix_sockets::TESTS,
         control::TESTS,
         refusals::TESTS,
         quotas::TESTS,

@@ -9,7 +9,7 @@ use std::{
 use shedder::engine::{
     Observation, TICK,
     observation::{
-        ConnectionState, CpuTotals, Endpoint, Exchange, Phase, Resources, Stalls, Summed,
+        ConnectionState, CpuTotals, Endpoint, Exchange, Phase, Place, Resources, Stalls, Summed,
     },
 };
 use shedder_common::packet::{ACK, SYN};
@@ -287,7 +287,7 @@ impl Host<'_> {
         let room = self.scenario.backlog as u32;
         let endpoint = |(queue, id): (&VecDeque<_>, u32)| Endpoint {
             id,
-            port: PORT,
+            place: Place::Port(PORT),
             tcp: true,
             queued: queue.len() as u32,
             room,

@@ -103,6 +103,8 @@ fn describe(out: &mut String, service: &Service, default_tier: Tier) -> Result<(
         service.cgroup.as_ref().map(|cgroup| format!("cgroup: {}", printable(cgroup))),
         (!service.observe_ports.is_empty())
             .then(|| format!("also measured: {}", list(&service.observe_ports))),
+        (!service.observe_sockets.is_empty())
+            .then(|| format!("Unix sockets measured: {}", list(&service.observe_sockets))),
         (!service.evict.is_empty())
             .then(|| format!("open connections may be closed in {}", list(&service.evict))),
         service.inherit.then(|| "the server can read each connection's tier".into()),

@@ -17,6 +17,7 @@ use super::{
 };
 
 const MAX_PORT_SPECS: usize = 1024;
+const MAX_OBSERVED_SOCKETS: usize = 64;
 const MAX_INTERFACES: usize = 64;
 
 fn within_limit(count: usize, limit: usize, what: &str) -> Result<(), Problem> {
@@ -91,6 +92,7 @@ fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
     if let Some(spec) = file.observe_ports.iter().find(|spec| spec.get_ref().tier.is_some()) {
         return Err(problem(spec, "observe-ports are never shed, so they take no tier; remove it"));
     }
+    within_limit(file.observe_sockets.len(), MAX_OBSERVED_SOCKETS, "observe-sockets")?;
     let actions = match (flags.action, file.action) {
         (Some(action), _) | (None, Some(OrTable::Plain(action))) => [action.into(); 4],
         (None, Some(OrTable::Table(by_tier))) => Tier::ALL
@@ -105,6 +107,7 @@ fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
         name: file.name.into_inner().0,
         ports,
         observe_ports: file.observe_ports.into_iter().map(Spanned::into_inner).collect(),
+        observe_sockets: file.observe_sockets,
         addresses: file.addresses,
         cgroup: file.cgroup.as_ref().map(cgroup).transpose()?,
         actions,

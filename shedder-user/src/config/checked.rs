@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use shedder_common::{Tier, rules::Action};
 
-use super::{Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Signal, SignalKind};
+use super::{
+    Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Signal, SignalKind, SocketName,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -27,6 +29,7 @@ pub struct Service {
     /// Narrowest first, so that the first to cover a port is the one that applies.
     pub ports: Vec<PortSpec>,
     pub observe_ports: Vec<PortSpec>,
+    pub observe_sockets: Vec<SocketName>,
     pub addresses: Vec<Prefix>,
     pub cgroup: Option<String>,
     pub actions: [Action; 4],

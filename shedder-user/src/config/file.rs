@@ -7,6 +7,7 @@ use toml::Spanned;
 
 use super::{
     ActionName, Combine, InterfaceName, Law, NamedDscp, PortSpec, Prefix, QuotaLimit, Rate,
+    SocketName,
     decode::OrTable,
     signal::SignalsFile,
     value::{Count, Name, Span, TierName, Untrusted},
@@ -34,6 +35,8 @@ pub(super) struct Service {
     pub ports: Vec<Spanned<PortSpec>>,
     #[serde(default)]
     pub observe_ports: Vec<Spanned<PortSpec>>,
+    #[serde(default)]
+    pub observe_sockets: Vec<SocketName>,
     #[serde(default)]
     pub addresses: Vec<Prefix>,
     pub cgroup: Option<Spanned<String>>,

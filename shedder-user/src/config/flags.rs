@@ -75,6 +75,7 @@ pub(super) fn apply(file: &mut file::File, flags: &Source) {
             name: from_flag(Name(FLAG_SERVICE.into())),
             ports,
             observe_ports: Vec::new(),
+            observe_sockets: Vec::new(),
             addresses: Vec::new(),
             cgroup: None,
             action: None,

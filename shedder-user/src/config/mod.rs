@@ -12,6 +12,7 @@ mod load;
 mod port;
 mod prefix;
 mod signal;
+mod socket;
 #[cfg(test)]
 mod tests;
 mod unit;
@@ -25,6 +26,7 @@ pub use load::{DEFAULT_PATH, MAX_FILE_BYTES};
 pub use port::{LIFELINES, PortSpec, protocol_name};
 pub use prefix::Prefix;
 pub use signal::{Signal, SignalKind};
+pub use socket::SocketName;
 pub use unit::Unit;
 pub use value::{
     ActionName, Combine, InterfaceName, Law, MetricsAddress, Mode, QuotaLimit, Rate, parse_duration,

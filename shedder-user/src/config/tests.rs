@@ -61,6 +61,13 @@ fn files_as_people_save_and_type_them_read_the_same() {
 }
 
 #[test]
+fn a_socket_is_a_path_or_an_abstract_name() {
+    let keys = r#"observe-sockets = [" /run/A.sock ", "unix:/run/b.sock", "@c"]"#;
+    let sockets = &parse(&format!("{SERVICE}{keys}")).services[0].observe_sockets;
+    assert_eq!(crate::text::list(sockets), "/run/A.sock, /run/b.sock, @c");
+}
+
+#[test]
 fn faults_name_the_line_the_cause_and_the_fix() {
     let in_service = |line: &str| (format!("{SERVICE}{line}"), 4);
     let on_top = |line: &str| (format!("{line}\n{SERVICE}"), 1);
@@ -82,6 +89,9 @@ fn faults_name_the_line_the_cause_and_the_fix() {
         (in_service("action = { P1 = \"rest\" }"), "drop, reset, http-503"),
         (in_service("retry-after = 5"), "a number and a unit"),
         (in_service("cgroup = \"../x\""), "not a cgroup path"),
+        (in_service("observe-sockets = [\"php.sock\"]"), "its whole path"),
+        (in_service("observe-sockets = [9000]"), "`observe-ports`"),
+        (in_service("observe-sockets = [\"@\"]"), "1 to 107 bytes"),
         (in_service("ladder.thresholds = [70, 85, 95]"), "[0.70, 0.85, 0.95]"),
         (in_service("ladder.hysteresis = 0.8"), "never released"),
         (in_service("signals.latency = true"), "no default limit"),

@@ -74,7 +74,7 @@ impl Reporter {
 fn service(
     now: Duration,
     report: &ServiceReport,
-    Notes { scope, most_shed, closed }: &Notes,
+    Notes { scope, most_shed, closed, warnings }: &Notes,
     counters: &ServiceCounters,
 ) -> ServiceStatus {
     let (config, summary) = (&report.slot.service, &report.summary);
@@ -141,6 +141,7 @@ fn service(
             .warnings
             .iter()
             .map(ToString::to_string)
+            .chain(warnings.iter().cloned())
             .chain(closed.failure.clone())
             .collect(),
     }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::{ServiceScope, SocketTables, Usage};
+use super::{ServiceScope, SocketTables, Usage, unix::SocketIdentity};
 use crate::{
     config::Service,
     engine::Known,
@@ -44,13 +44,18 @@ impl Locator {
         tables: &mut SocketTables,
     ) -> Known<ServiceScope> {
         let hierarchies = Hierarchies::under(&roots.cgroup);
+        let sockets = |namespace: &Namespace| {
+            service.observe_sockets.iter().map(|name| SocketIdentity::of(name, namespace)).collect()
+        };
         if let Some(pattern) = &service.cgroup {
-            return in_cgroups(pattern, &hierarchies, roots);
+            let scope = in_cgroups(pattern, &hierarchies, roots)?;
+            return Ok(ServiceScope { sockets: sockets(&scope.namespace), ..scope });
         }
-        let endpoints =
-            tables.endpoints(now, service, &ServiceScope::default()).unwrap_or_default();
+        let here = ServiceScope { sockets: sockets(&Namespace::Own), ..ServiceScope::default() };
+        let endpoints = tables.endpoints(now, service, &here).unwrap_or_default();
         let proc = &roots.proc;
-        let inodes: Vec<_> = endpoints.iter().map(|endpoint| endpoint.inode).collect();
+        let mut inodes: Vec<_> = endpoints.iter().map(|endpoint| endpoint.inode).collect();
+        inodes.extend(tables.unix_endpoints(now, &here).iter().flatten().map(|it| it.id));
         let has_exited = |pid: &u32| !proc.join(pid.to_string()).exists();
         let period = now.as_secs() / SEARCH_PERIOD.as_secs();
         if inodes != self.inodes || period != self.period || self.holders.iter().any(has_exited) {
@@ -66,10 +71,11 @@ impl Locator {
         let by_cgroup = self.cgroup.as_ref().and_then(|name| {
             in_cgroups(&glob::Pattern::escape(&name.to_string_lossy()), &hierarchies, roots).ok()
         });
-        Ok(match by_cgroup.filter(|scope| !scope.pids.is_empty()) {
-            Some(scope) => ServiceScope { namespace: Namespace::Own, ..scope },
+        let scope = match by_cgroup.filter(|scope| !scope.pids.is_empty()) {
+            Some(scope) => scope,
             None => of_processes(self.holders.clone(), &hierarchies, proc),
-        })
+        };
+        Ok(ServiceScope { namespace: Namespace::Own, sockets: here.sockets, ..scope })
     }
 }
 
@@ -119,6 +125,7 @@ fn of_processes(pids: Vec<u32>, hierarchies: &Hierarchies, proc: &Path) -> Servi
         ),
         pressure_cgroups,
         pids,
+        sockets: Vec::new(),
     }
 }
 
@@ -157,5 +164,6 @@ fn in_cgroups(pattern: &str, hierarchies: &Hierarchies, roots: &Roots) -> Known<
         pressure_cgroups,
         cpus: by_processes.cpus,
         pids,
+        sockets: Vec::new(),
     })
 }

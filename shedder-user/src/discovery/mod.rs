@@ -3,6 +3,7 @@
 mod locator;
 mod scope;
 mod tables;
+mod unix;
 
 pub use locator::Locator;
 pub use scope::{ServiceScope, Usage};

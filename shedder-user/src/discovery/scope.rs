@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, path::PathBuf};
 
+use super::unix::SocketIdentity;
 use crate::{
     config::Service,
     sockets::{Namespace, Socket},
@@ -27,6 +28,8 @@ pub struct ServiceScope {
     pub quota: Option<(f64, Vec<Usage>)>,
     /// Its version 2 cgroups; empty for the host's stall figures.
     pub pressure_cgroups: Vec<PathBuf>,
+    /// One for each of its `observe_sockets`.
+    pub sockets: Vec<SocketIdentity>,
 }
 
 impl ServiceScope {

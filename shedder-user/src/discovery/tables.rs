@@ -8,12 +8,18 @@ use std::{
     time::Duration,
 };
 
-use super::ServiceScope;
+use super::{
+    ServiceScope,
+    unix::{SocketIdentity, UnixListing},
+};
 use crate::{
     config::Service,
-    engine::Known,
+    engine::{
+        Known,
+        observation::{Endpoint, Place},
+    },
     procfs::process,
-    sockets::{Diag, Listeners, Namespace, Namespaces, Socket},
+    sockets::{Diag, Listeners, Namespace, Namespaces, Socket, UnixListener},
 };
 
 #[derive(Default)]
@@ -25,6 +31,7 @@ pub struct SocketTables {
     /// UDP sockets and TCP listeners, by namespace.
     receivers: HashMap<u64, Vec<Socket>>,
     listeners: HashMap<u64, Listeners>,
+    unix: HashMap<u64, UnixListing>,
     /// When `/proc` was searched, and each socket's inode and process.
     held: Option<(Duration, Vec<(u32, u32)>)>,
 }
@@ -43,6 +50,7 @@ impl SocketTables {
     /// Lets go of every other namespace, which would otherwise be kept alive.
     pub fn keep_only<'a>(&mut self, scopes: impl Iterator<Item = &'a ServiceScope>) {
         self.namespaces.keep_only(scopes.map(|scope| &scope.namespace));
+        self.unix.retain(|key, _| *key == Namespace::Own.key() || self.namespaces.has(*key));
     }
 
     pub fn diag(&mut self, namespace: &Namespace) -> io::Result<&mut Diag> {
@@ -79,6 +87,24 @@ impl SocketTables {
             Ok(endpoints) if endpoints.is_empty() => Err(nothing_listens(&scope.namespace).into()),
             found => found.map_err(|error| format!("cannot list sockets: {error}").into()),
         }
+    }
+
+    /// The listener behind each of a service's `observe_sockets`, or why there is none.
+    pub fn unix_endpoints(&mut self, now: Duration, scope: &ServiceScope) -> Vec<Known<Endpoint>> {
+        if scope.sockets.is_empty() {
+            return Vec::new();
+        }
+        let listing = self.unix.entry(scope.namespace.key()).or_insert_with(UnixListing::new);
+        match self.namespaces.diag(&scope.namespace) {
+            Ok(diag) => listing.refresh(now, diag),
+            Err(error) => listing.listeners = Err(format!("cannot list sockets: {error}").into()),
+        }
+        let endpoint = |(index, socket): (usize, &SocketIdentity)| {
+            let listeners = listing.listeners.as_ref().map_err(Clone::clone)?;
+            let &UnixListener { inode, queued, room, .. } = socket.find(listeners)?;
+            Ok(Endpoint { id: inode, place: Place::Socket(index), tcp: true, queued, room })
+        };
+        scope.sockets.iter().enumerate().map(endpoint).collect()
     }
 
     fn read(

@@ -5,6 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use shedder_common::counters::ServiceCounters;
 
 use super::{Known, request::RequestEvent};
+use crate::config::Service;
 
 /// One tick's news. A part that is `None` has not been read anew, and its last value stands.
 #[derive(Clone, Debug, Default)]
@@ -36,11 +37,34 @@ pub struct Requests {
 pub struct Endpoint {
     /// The socket's inode.
     pub id: u32,
-    pub port: u16,
+    pub place: Place,
+    /// Whether it queues connections, as a Unix listener does too.
     pub tcp: bool,
     /// Connections, or bytes of buffer space.
     pub queued: u32,
     pub room: u32,
+}
+
+/// Where an endpoint listens. Those of a `SO_REUSEPORT` group have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Place {
+    Port(u16),
+    /// An index into the service's `observe_sockets`.
+    Socket(usize),
+}
+
+impl Place {
+    /// What to call it in a message.
+    pub fn name(self, service: &Service) -> String {
+        match self {
+            Self::Port(port) => format!("port {port}"),
+            // An observation may be from just before a reload.
+            Self::Socket(index) => service
+                .observe_sockets
+                .get(index)
+                .map_or("a Unix socket".into(), ToString::to_string),
+        }
+    }
 }
 
 /// A TCP connection, by its ends as the server's socket has them.

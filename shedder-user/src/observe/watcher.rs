@@ -9,7 +9,7 @@ use crate::{
     discovery::{ServiceScope, SocketTables},
     engine::{
         Known, Observation, Unknown,
-        observation::{Census, Connection, ConnectionState, Endpoint, Resources},
+        observation::{Census, Connection, ConnectionState, Endpoint, Place, Resources},
     },
     sockets::{Socket, SocketId},
 };
@@ -35,6 +35,8 @@ pub struct Watcher {
     next: Observation,
     counters: ServiceCounters,
     has_backlog: bool,
+    /// Why each of the `observe_sockets` that cannot be read cannot.
+    missing: Vec<Unknown>,
     /// The number of the idle period in which the endpoints were last read.
     period: Option<u128>,
 }
@@ -48,6 +50,7 @@ impl Default for Watcher {
             next: Observation::default(),
             counters: ServiceCounters::default(),
             has_backlog: false,
+            missing: Vec::new(),
             period: None,
         }
     }
@@ -56,6 +59,10 @@ impl Default for Watcher {
 impl Watcher {
     pub fn scope(&self) -> Option<&ServiceScope> {
         self.scope.as_ref().ok()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.missing.iter().map(ToString::to_string).collect()
     }
 
     pub fn take(&mut self, finding: Finding) {
@@ -94,10 +101,9 @@ impl Watcher {
         let is_due = self.period.replace(period) != Some(period);
         let has_traffic = std::mem::replace(&mut self.counters, counters) != counters;
         if is_due || has_traffic || self.has_backlog {
-            let scope = self.scope.as_ref().map_err(Clone::clone);
-            let sockets = scope.and_then(|scope| tables.endpoints(now, service, scope));
-            self.has_backlog = sockets.iter().flatten().any(|socket| socket.queued > 0);
-            observation.endpoints = Some(sockets.map(|found| found.iter().map(endpoint).collect()));
+            let endpoints = self.endpoints(now, service, tables);
+            self.has_backlog = endpoints.iter().flatten().any(|endpoint| endpoint.queued > 0);
+            observation.endpoints = Some(endpoints);
         }
         let mut wanted = std::mem::take(&mut self.probes);
         wanted.extend(observation.handshakes.iter().map(|(connection, _)| connection));
@@ -106,6 +112,30 @@ impl Watcher {
             observation.probed = wanted.into_iter().zip(states).collect();
         }
         observation
+    }
+
+    fn endpoints(
+        &mut self,
+        now: Duration,
+        service: &Service,
+        tables: &mut SocketTables,
+    ) -> Known<Vec<Endpoint>> {
+        self.missing.clear();
+        let scope = self.scope.as_ref().map_err(Clone::clone)?;
+        let on_ports = tables.endpoints(now, service, scope);
+        let mut endpoints: Vec<_> = on_ports.iter().flatten().map(endpoint).collect();
+        for found in tables.unix_endpoints(now, scope) {
+            match found {
+                // A link and its target may both be listed.
+                Ok(new) if endpoints.iter().any(|known| known.id == new.id) => {}
+                Ok(new) => endpoints.push(new),
+                Err(why) => self.missing.push(why),
+            }
+        }
+        match on_ports {
+            Err(why) if endpoints.is_empty() => Err(why),
+            _ => Ok(endpoints),
+        }
     }
 
     fn look_up(
@@ -120,5 +150,5 @@ impl Watcher {
 }
 
 fn endpoint(&Socket { id, tcp, queued, room, inode, .. }: &Socket) -> Endpoint {
-    Endpoint { id: inode, port: id.local().port(), tcp, queued, room }
+    Endpoint { id: inode, place: Place::Port(id.local().port()), tcp, queued, room }
 }

@@ -8,6 +8,7 @@ use bytes::BufMut;
 use super::{
     netlink::{self, Netlink},
     socket::{FAMILIES, INET_DIAG_INFO, INET_DIAG_SKMEMINFO, RawId, Socket, SocketId, State},
+    unix::{self, UnixListener},
 };
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -88,6 +89,21 @@ impl Diag {
     pub fn receivers(&mut self, ports: &RangeInclusive<u16>) -> io::Result<Vec<Socket>> {
         let (mut found, extensions) = (Vec::new(), extension(INET_DIAG_SKMEMINFO));
         self.dump(false, &[State::Closed], extensions, ports, |socket| found.push(socket))?;
+        Ok(found)
+    }
+
+    /// The Unix listeners. This takes time in proportion to all the namespace's Unix sockets, and
+    /// so would asking for one.
+    pub fn unix_listeners(&mut self) -> io::Result<Vec<UnixListener>> {
+        let (mut found, request) = (Vec::new(), unix::Request::for_listeners());
+        self.0.request(
+            SOCK_DIAG_BY_FAMILY,
+            netlink::DUMP,
+            bytemuck::bytes_of(&request),
+            |body| {
+                found.extend(UnixListener::parse(body));
+            },
+        )?;
         Ok(found)
     }
 

@@ -7,8 +7,10 @@ mod listeners;
 mod namespace;
 pub(crate) mod netlink;
 mod socket;
+mod unix;
 
 pub use diag::Diag;
 pub use listeners::Listeners;
 pub use namespace::{Namespace, Namespaces};
 pub use socket::{Socket, SocketId, State};
+pub use unix::{FileId, UnixListener};

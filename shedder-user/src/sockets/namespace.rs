@@ -75,6 +75,10 @@ impl Namespaces {
         })
     }
 
+    pub fn has(&self, key: u64) -> bool {
+        self.0.contains_key(&key)
+    }
+
     /// Closes the sockets of all other namespaces, which they would otherwise keep alive.
     pub fn keep_only<'a>(&mut self, in_use: impl Iterator<Item = &'a Namespace>) {
         let keys: Vec<_> = in_use.map(Namespace::key).collect();

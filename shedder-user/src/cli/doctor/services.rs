@@ -98,6 +98,16 @@ fn signals(findings: &mut Findings, services: &[Service]) {
     }
     for (service, (scope, _, _, engine)) in services.iter().zip(subjects) {
         let subject = format!("service {}", service.name);
+        for found in scope.iter().flat_map(|scope| tables.unix_endpoints(clock::now(), scope)) {
+            match found.map_err(|why| why.to_string()) {
+                Ok(it) => findings
+                    .ok(&subject, &format!("something listens on {}", it.place.name(service))),
+                Err(why) => {
+                    let (cause, fix) = cause_and_fix(&why, "correct `observe-sockets`");
+                    findings.warn(&subject, cause, fix);
+                }
+            }
+        }
         if let Some(scope) =
             scope.ok().filter(|_| service.has_signal(|kind| *kind == SignalKind::Queue))
         {

@@ -90,6 +90,7 @@ pub struct Notes {
     pub scope: Option<String>,
     pub most_shed: Vec<ShedSource>,
     pub closed: Closed,
+    pub warnings: Vec<String>,
 }
 
 pub enum ToDiscovery {

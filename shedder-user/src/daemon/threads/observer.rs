@@ -139,6 +139,7 @@ impl Observer {
             scope: state.watcher.scope().map(ServiceScope::describe),
             most_shed: state.shed_sources.top(),
             closed: state.closed.clone(),
+            warnings: state.watcher.warnings(),
         };
         self.services.0.iter().map(|(slot, state)| (slot.clone(), notes(state))).collect()
     }

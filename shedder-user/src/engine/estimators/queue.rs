@@ -142,13 +142,14 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::engine::TICK;
+    use crate::engine::{TICK, observation::Place};
 
     fn look(meter: &mut QueueMeter, tick: u32, arrivals: u32, queued: &[u32]) -> Queue {
         let mut traffic = Traffic::default();
         traffic.arrivals = arrivals.into();
         meter.note_arrivals(TICK * tick, &traffic);
-        let endpoint = |(&queued, id)| Endpoint { id, port: 80, tcp: true, queued, room: 100 };
+        let endpoint =
+            |(&queued, id)| Endpoint { id, place: Place::Port(80), tcp: true, queued, room: 100 };
         meter.observe(TICK * tick, &Ok(queued.iter().zip(1..).map(endpoint).collect()));
         meter.reading().unwrap()
     }

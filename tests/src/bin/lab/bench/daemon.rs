@@ -1,6 +1,14 @@
 //! The daemon's CPU and memory: idle, and against the number of sockets, services and cgroups.
 
-use std::{net::SocketAddr, thread::sleep, time::Duration};
+use std::{
+    net::SocketAddr,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{self, UnixDatagram, UnixListener},
+    },
+    thread::sleep,
+    time::Duration,
+};
 
 use anyhow::Result;
 use lab::{
@@ -32,14 +40,23 @@ struct Case {
     sockets: usize,
     /// Matched by the services' glob, each with a process.
     cgroups: usize,
+    /// Open beside a Unix listener that the services observe.
+    unix_sockets: usize,
     is_loaded: bool,
 }
 
-const USUAL: Case =
-    Case { name: "", settings: "", services: 1, sockets: 100, cgroups: 0, is_loaded: true };
+const USUAL: Case = Case {
+    name: "",
+    settings: "",
+    services: 1,
+    sockets: 100,
+    cgroups: 0,
+    unix_sockets: 0,
+    is_loaded: true,
+};
 const COUNTING: Case = Case { settings: EVERY_SOCKET_SIGNAL, ..USUAL };
 
-const CASES: [Case; 7] = [
+const CASES: [Case; 8] = [
     Case { name: "idle", sockets: 0, is_loaded: false, ..USUAL },
     Case { name: "0.7× load, 100 open sockets", ..USUAL },
     Case { name: "0.7× load, 15,000 open sockets", sockets: 15_000, ..USUAL },
@@ -53,6 +70,12 @@ const CASES: [Case; 7] = [
         ..USUAL
     },
     Case { name: "a glob over 500 cgroups", cgroups: 500, ..USUAL },
+    Case {
+        name: "`observe-sockets` among 15,000 Unix sockets",
+        settings: "observe-sockets = [\"@pool\"]",
+        unix_sockets: 15_000,
+        ..USUAL
+    },
 ];
 
 impl Case {
@@ -89,6 +112,11 @@ fn trial(case: &Case, _: u64) -> Result<[f64; 3]> {
     };
     let ports = case.ports().cycle().take(case.sockets);
     let _open: Vec<_> = client.enter(|| ports.map(open).collect::<Result<_, _>>())?;
+    let _unix = server.enter(|| {
+        let listener = UnixListener::bind_addr(&net::SocketAddr::from_abstract_name("pool")?)?;
+        let others = (0..case.unix_sockets).map(|_| UnixDatagram::unbound());
+        others.collect::<Result<Vec<_>, _>>().map(|others| (listener, others))
+    })?;
     let daemon = Daemon::start(server, &case.config(), &[])?;
     sleep(secs(2));
     let (before, cpu_before) = (daemon.status()?, daemon.process.cpu_time()?);
