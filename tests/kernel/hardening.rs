@@ -43,7 +43,9 @@ fn it_runs_unprivileged_with_three_capabilities_and_names_a_missing_one() -> Res
             .arg(files.path("shedder"));
         files.run(command, &[])
     };
-    let (needed, files) = (["bpf", "net_admin", "perfmon"], Files::new(&web("inherit = true"))?);
+    let keys = "inherit = true
+        signals.app.own = { limit = 9, scrape = 'http://localhost:9473/metrics', metric = 'shedder_paused' }";
+    let (needed, files) = (["bpf", "net_admin", "perfmon"], Files::new(&web(keys))?);
     for missing in needed {
         let (status, text) = outcome(&mut command(
             &files,

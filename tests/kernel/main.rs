@@ -14,6 +14,7 @@ mod reloads;
 mod replay;
 mod replies;
 mod rig;
+mod scraping;
 mod shipped;
 mod signals;
 mod threads;
@@ -52,6 +53,7 @@ fn main() -> ExitCode {
         threads::TESTS,
         hardening::TESTS,
         signals::TESTS,
+        scraping::TESTS,
         unix_sockets::TESTS,
         control::TESTS,
         refusals::TESTS,

@@ -11,6 +11,7 @@ pub mod fuzz;
 pub mod host;
 pub mod load;
 pub mod packets;
+pub mod page;
 pub mod peers;
 pub mod server;
 pub mod servers;

@@ -8,7 +8,7 @@ use shedder_common::{Dscp, Tier};
 use super::output::print;
 use crate::{
     config::{
-        ActionName, Combine, Config, LIFELINES, Law, NamedDscp, Prefix, Service, Signal,
+        ActionName, Combine, Config, LIFELINES, Law, NamedDscp, Prefix, Scrape, Service, Signal,
         SignalKind, Source,
     },
     rules::{Ids, compile},
@@ -115,6 +115,9 @@ fn describe(out: &mut String, service: &Service, default_tier: Tier) -> Result<(
     ];
     for line in extras.into_iter().flatten() {
         writeln!(out, "  {line}")?;
+    }
+    for Scrape { signal, page, series } in &service.scrapes {
+        writeln!(out, "  app.{signal} is the sum of {series} at {page}")?;
     }
     let rows = service.signals.iter().map(|signal| {
         [

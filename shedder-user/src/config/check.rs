@@ -1,6 +1,6 @@
 //! From the file's shape to a [`Config`]: defaults and limits.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use shedder_common::{
     MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, responder::MAX_RETRY_AFTER_SECS, rules::Action,
@@ -18,6 +18,7 @@ use super::{
 
 const MAX_PORT_SPECS: usize = 1024;
 const MAX_OBSERVED_SOCKETS: usize = 64;
+const MAX_SCRAPED_PAGES: usize = 64;
 const MAX_INTERFACES: usize = 64;
 
 fn within_limit(count: usize, limit: usize, what: &str) -> Result<(), Problem> {
@@ -51,6 +52,8 @@ pub(super) fn config(mut file: file::File, flags: &Source) -> Result<Config, Pro
 
     let services: Vec<_> =
         file.service.into_iter().map(|file| service(file, flags)).collect::<Result<_, _>>()?;
+    let pages = services.iter().flat_map(|service| &service.scrapes).map(|scrape| &scrape.page);
+    within_limit(pages.collect::<BTreeSet<_>>().len(), MAX_SCRAPED_PAGES, "pages to scrape")?;
     file.interfaces.sort();
     file.interfaces.dedup();
     Ok(Config {
@@ -125,6 +128,7 @@ fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
         ladder: ladder(file.ladder)?,
         combine: file.combine.unwrap_or(Combine::Highest),
         evict: file.evict.iter().map(|tier| tier.get_ref().0).collect(),
+        scrapes: file.signals.scrapes()?,
         inherit: file.inherit,
         signals: file.signals.check()?,
         rules: file.rule.into_iter().map(rule).collect::<Result<_, _>>()?,

@@ -5,7 +5,8 @@ use std::time::Duration;
 use shedder_common::{Tier, rules::Action};
 
 use super::{
-    Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Signal, SignalKind, SocketName,
+    Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Scrape, Signal, SignalKind,
+    SocketName,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,6 +42,8 @@ pub struct Service {
     pub evict: Vec<Tier>,
     pub inherit: bool,
     pub signals: Vec<Signal>,
+    /// For those `app` signals that the daemon reads itself.
+    pub scrapes: Vec<Scrape>,
     pub rules: Vec<SourceRule>,
 }
 

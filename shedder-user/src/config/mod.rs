@@ -11,6 +11,7 @@ mod flags;
 mod load;
 mod port;
 mod prefix;
+mod scrape;
 mod signal;
 mod socket;
 #[cfg(test)]
@@ -25,6 +26,7 @@ pub use flags::Source;
 pub use load::{DEFAULT_PATH, MAX_FILE_BYTES};
 pub use port::{LIFELINES, PortSpec, protocol_name};
 pub use prefix::Prefix;
+pub use scrape::{Page, Scrape, Series};
 pub use signal::{Signal, SignalKind};
 pub use socket::SocketName;
 pub use unit::Unit;

@@ -9,6 +9,7 @@ use super::{
     Unit,
     decode::OrTable,
     error::{Problem, problem},
+    scrape::{LabelName, LabelValue, MetricName, Page, Scrape, Series},
     value::{Count, Name, Share, Span},
 };
 
@@ -81,6 +82,24 @@ struct Settings<Limit> {
     limit: Option<Limit>,
     weight: Option<Count>,
     percentile: Option<Count>,
+    scrape: Option<Page>,
+    metric: Option<MetricName>,
+    labels: Option<BTreeMap<LabelName, LabelValue>>,
+}
+
+impl<Limit> Settings<Limit> {
+    const NONE: Self = Self {
+        limit: None,
+        weight: None,
+        percentile: None,
+        scrape: None,
+        metric: None,
+        labels: None,
+    };
+
+    fn is_scraped(&self) -> bool {
+        self.scrape.is_some() || self.metric.is_some() || self.labels.is_some()
+    }
 }
 
 type Written<Limit> = Spanned<OrTable<bool, Settings<Limit>>>;
@@ -131,6 +150,32 @@ impl SignalsFile {
             .map(|(name, written)| signal(Kind::App(name.0), Some(written), count));
         built_in.into_iter().chain(reported).filter_map(Result::transpose).collect()
     }
+
+    pub(super) fn scrapes(&self) -> Result<Vec<Scrape>, Problem> {
+        let mut scrapes = Vec::new();
+        for (Name(name), written) in &self.app {
+            match written.get_ref() {
+                OrTable::Table(Settings {
+                    scrape: Some(page),
+                    metric: Some(metric),
+                    labels,
+                    ..
+                }) => {
+                    let labels = labels.iter().flatten();
+                    let labels = labels.map(|(name, value)| (name.0.clone(), value.0.clone()));
+                    let series = Series { metric: metric.0.clone(), labels: labels.collect() };
+                    scrapes.push(Scrape { signal: name.clone(), page: page.clone(), series });
+                }
+                OrTable::Table(settings) if settings.is_scraped() => {
+                    let fix =
+                        "give both `scrape`, the page's URL, and `metric`, a name on that page";
+                    return Err(problem(written, format!("signal app.{name}: {fix}")));
+                }
+                _ => {}
+            }
+        }
+        Ok(scrapes)
+    }
 }
 
 fn signal<Limit>(
@@ -145,12 +190,15 @@ fn signal<Limit>(
     let fail = |cause: &str| Err(problem(&written, format!("signal {name}: {cause}")));
     let settings = match written.get_ref() {
         OrTable::Plain(false) => return Ok(None),
-        OrTable::Plain(true) => &Settings { limit: None, weight: None, percentile: None },
+        OrTable::Plain(true) => &Settings::NONE,
         OrTable::Table(settings) => settings,
     };
     let Some(limit) = settings.limit.as_ref().map(to_number).or(kind.default_limit()) else {
         return fail("it has no default limit; write { limit = … }");
     };
+    if settings.is_scraped() && !matches!(kind, SignalKind::App(_)) {
+        return fail("`scrape`, `metric` and `labels` are for app.NAME signals only");
+    }
     let weight = settings.weight.map_or(1.0, |weight| weight.0);
     if limit < 1e-9 || !(1e-9..=1e9).contains(&weight) {
         return fail("limit and weight must be more than zero; write `false` to turn a signal off");

@@ -68,11 +68,40 @@ fn a_socket_is_a_path_or_an_abstract_name() {
 }
 
 #[test]
+fn a_scrape_has_addresses_a_path_and_series() {
+    let read = |url: &str| {
+        let keys = format!(
+            "limit = 1, scrape = '{url}', metric = 'm', labels = {{ code = 200, a = ' b' }}"
+        );
+        let config = parse(&format!("{SERVICE}signals.app.a = {{ {keys} }}"));
+        let Scrape { page, series, .. } = &config.services[0].scrapes[0];
+        assert_eq!(series.to_string(), r#"m{a=" b", code="200"}"#);
+        format!("{} {}", crate::text::list(&page.addresses), page.path)
+    };
+    assert_eq!(read(" HTTP://LocalHost:90/Stats?a=b "), "127.0.0.1:90, [::1]:90 /Stats?a=b");
+    assert_eq!(read("http://[2001:db8::1]"), "[2001:db8::1]:80 /");
+    assert_eq!(read("http://[::1]:90/m"), "[::1]:90 /m");
+}
+
+#[test]
 fn faults_name_the_line_the_cause_and_the_fix() {
     let in_service = |line: &str| (format!("{SERVICE}{line}"), 4);
     let on_top = |line: &str| (format!("{line}\n{SERVICE}"), 1);
     let ports = |ports: &str| (SERVICE.replace("80", ports), 3);
+    let app = |keys: &str| in_service(&format!("signals.app.a = {{ limit = 1, {keys} }}"));
+    let page = |url: &str| app(&format!("metric = 'm', scrape = '{url}'"));
     let cases = [
+        (page("https://127.0.0.1/metrics"), "only plain http"),
+        (page("127.0.0.1:9090"), "like \"http://127.0.0.1:9090/metrics\""),
+        (page("http://app.example/metrics"), "an IP address or localhost"),
+        (page("http://user:secret@127.0.0.1:1/"), "an IP address or localhost"),
+        (page("http://127.0.0.1:0/"), "1 to 65535"),
+        (page("http://127.0.0.1/a b"), "percent-encoding"),
+        (app("scrape = 'http://localhost/'"), "give both"),
+        (app("labels = { a = 'b' }"), "give both"),
+        (app("scrape = 'http://localhost/', metric = 'm{a=\"b\"}'"), "put any labels in"),
+        (app("scrape = 'http://localhost/', metric = 'm', labels.a-b = 'c'"), "a label's name"),
+        (in_service("signals.queue.metric = 'm'"), "app.NAME signals only"),
         (on_top("dscp.P0 = [184]"), "did you mean 46"),
         (on_top("dscp = { P0 = [8], P1 = [\"cs1\"] }"), "two keys"),
         (on_top("dscp.urgent = [8]"), "P0 to P3 or ignore"),

@@ -12,14 +12,14 @@ use super::{
     Options, forwarding_warning,
     installation::Installation,
     pause::{Pause, PauseFile},
-    plan::Plan,
+    plan::{Plan, Slot},
     quotas::QuotaHistory,
     report::Reporter,
     threads::{Command, Threads},
 };
 use crate::{
     clock::{self, Deadline},
-    config::{Config, ConfigError, SignalKind, Source},
+    config::{Config, ConfigError, Scrape, SignalKind, Source},
     datapath::{Counters, DebugLog, Loaded, Pins, Program, Timing},
     explain, logging,
     privileges::{self, Capability},
@@ -194,9 +194,16 @@ impl Supervisor {
         let (service, name) =
             (self.id_of(service.as_deref())?, name.strip_prefix("app.").unwrap_or(name));
         let is_it = |kind: &SignalKind| matches!(kind, SignalKind::App(known) if known == name);
-        let mut named =
-            self.plan.slots.iter().filter(|slot| service.is_none_or(|id| id == slot.id));
-        if !named.any(|slot| slot.service.has_signal(is_it)) {
+        let named = || self.plan.slots.iter().filter(|slot| service.is_none_or(|id| id == slot.id));
+        for Slot { service, .. } in named() {
+            if let Some(Scrape { page, .. }) = service.scrapes.iter().find(|it| it.signal == name) {
+                bail!(ConfigError(format!(
+                    "service {} reads app.{name} from {page}; remove its `scrape`, or name another service with --service",
+                    service.name
+                )));
+            }
+        }
+        if !named().any(|slot| slot.service.has_signal(is_it)) {
             bail!(ConfigError(format!(
                 "no such service has the signal app.{name}; add `app.{name} = {{ limit = … }}` to its [service.signals]"
             )));

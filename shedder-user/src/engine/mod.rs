@@ -26,6 +26,6 @@ pub use observation::Observation;
 pub use output::{Event, EvictionOrder, Gate, Output, Summary};
 pub use replica::{Engine, Override};
 #[cfg(test)]
-use seeded::seeded;
+pub(crate) use seeded::seeded;
 pub use tuning::TICK;
 pub use warning::Warning;

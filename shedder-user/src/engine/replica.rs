@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use shedder_common::{Tier, gate::LEASE};
 
 use super::{
-    Authority, Cause, Event, Gate, Observation, Output, Summary, Warning,
+    Authority, Cause, Event, Gate, Known, Observation, Output, Summary, Warning,
     eviction::Eviction,
     law::{Decision, Law, Situation},
     reading::Reading,
@@ -91,8 +91,8 @@ impl Engine {
         self.overridden = overridden;
     }
 
-    /// Takes the value of an `app` signal.
-    pub fn report(&mut self, name: &str, value: f64, expires: Duration) {
+    /// Takes the value of an `app` signal, or why it has none.
+    pub fn report(&mut self, name: &str, value: Known<f64>, expires: Duration) {
         self.signals.report(name, value, expires);
     }
 

@@ -22,7 +22,7 @@ pub struct Signals {
     io_stall: StallMeter,
     census: Census,
     /// Each reported value and when it expires.
-    reports: BTreeMap<String, (f64, Duration)>,
+    reports: BTreeMap<String, (Known<f64>, Duration)>,
     readings: Vec<Reading>,
     observed_at: Option<Duration>,
 }
@@ -49,7 +49,7 @@ impl Signals {
             service.has_signal(|kind| matches!(kind, SignalKind::Latency { .. }));
     }
 
-    pub fn report(&mut self, name: &str, value: f64, expires: Duration) {
+    pub fn report(&mut self, name: &str, value: Known<f64>, expires: Duration) {
         self.reports.insert(name.into(), (value, expires));
     }
 
@@ -177,7 +177,7 @@ impl Signals {
             SignalKind::RunQueue => level(counted(&self.census.runnable_per_cpu)?),
             SignalKind::Threads => level(counted(&self.census.threads)?),
             SignalKind::App(name) => match self.reports.get(name) {
-                Some((value, expires)) if now < *expires => level(*value),
+                Some((value, expires)) if now < *expires => level(value.clone()?),
                 Some(_) => Err("the last report has expired")?,
                 None => Err("nothing has been reported with `shedder report`")?,
             },

@@ -5,7 +5,9 @@
 
 mod census;
 mod conversations;
+pub mod exposition;
 mod resources;
+pub mod scrape;
 #[cfg(test)]
 mod tests;
 mod watcher;

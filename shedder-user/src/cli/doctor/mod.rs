@@ -3,6 +3,7 @@
 mod findings;
 mod interface;
 mod kernel;
+mod scrapes;
 mod services;
 
 use std::path::{Path, PathBuf};
@@ -41,6 +42,7 @@ impl Doctor {
             interface::examine(&mut findings, name, config.as_ref())?;
         }
         services::examine(&mut findings, config.as_ref())?;
+        config.iter().try_for_each(|config| scrapes::examine(&mut findings, config))?;
         print(&findings.text)?;
         if findings.failures > 0 {
             bail!("`shedder run` would not start here; see the lines marked FAIL");

@@ -117,6 +117,10 @@ fn signals(findings: &mut Findings, services: &[Service]) {
         }
         for (signal, value) in engine.summary(clock::now()).signals {
             let (name, unit) = (&signal.kind, signal.kind.unit());
+            if matches!(name, SignalKind::App(name) if service.scrapes.iter().any(|it| it.signal == *name))
+            {
+                continue;
+            }
             match value.map_err(|why| why.to_string()) {
                 Ok(value) => findings.ok(
                     &subject,

@@ -14,15 +14,18 @@ use std::{
 use shedder_common::{Tier, gate::LEASE, rules::ServiceId};
 
 use super::{
-    messages::{Command, ControlReport, News, Round, ServiceReport, ToControl, ToDiscovery},
+    messages::{
+        Command, ControlReport, News, Round, Scraped, ServiceReport, ToControl, ToDiscovery,
+    },
     services::PerService,
 };
 use crate::{
     clock::{self, Deadline},
+    config::Scrape,
     daemon::plan::Slot,
     datapath::Gates,
-    engine::{Engine, Event, Output, Override, TICK},
-    observe::Finding,
+    engine::{Engine, Event, Output, Override, TICK, Unknown},
+    observe::{Finding, scrape::PATIENCE},
 };
 
 const CHANGES_KEPT: usize = 16;
@@ -40,6 +43,13 @@ impl Controlled {
     fn set_override(&mut self, wanted: Option<(Tier, Deadline)>) {
         self.overridden = wanted;
         self.engine.set_override(wanted.map(|(keep, until)| Override { keep, until: until.at }));
+    }
+
+    /// A scraped signal is not at fault until its first scrape has had its time.
+    fn await_scrapes(&mut self, scrapes: &[Scrape], known: &[Scrape]) {
+        for new in scrapes.iter().filter(|scrape| !known.contains(scrape)) {
+            self.engine.report(&new.signal, Err(Unknown::Pending), clock::now() + 2 * PATIENCE);
+        }
     }
 
     fn announce(&mut self, event: Event) {
@@ -131,6 +141,13 @@ impl Control {
         loop {
             match inbox.recv_timeout(LONGEST_SLEEP) {
                 Ok(ToControl::Observed(round)) => self.step(&round),
+                Ok(ToControl::Scraped { values, expires }) => {
+                    for Scraped { slot, signal, value } in values {
+                        if let Some(state) = self.services.get(&slot) {
+                            state.engine.report(&signal, value, expires);
+                        }
+                    }
+                }
                 Ok(ToControl::Command(command, done)) => {
                     self.obey(command);
                     self.enforce();
@@ -184,9 +201,12 @@ impl Control {
                     let (since, changes) = (SystemTime::now(), Arc::default());
                     let mut state = Controlled { engine, overridden: None, since, changes };
                     state.set_override(self.overall);
+                    state.await_scrapes(&slot.service.scrapes, &[]);
                     state
                 });
                 for (slot, state) in &mut self.services.0 {
+                    let earlier = state.engine.service().clone();
+                    state.await_scrapes(&slot.service.scrapes, &earlier.scrapes);
                     state.engine.reconfigure(slot.service.clone());
                 }
                 self.outlets.open(gone);
@@ -204,7 +224,7 @@ impl Control {
             }
             Command::Pause(paused) => self.paused = paused,
             Command::Report { service, name, value, expires } => {
-                self.each(service).for_each(|state| state.engine.report(&name, value, expires));
+                self.each(service).for_each(|state| state.engine.report(&name, Ok(value), expires));
             }
             Command::Stop => self.outlets.open(self.services.0.drain(..).map(|(slot, _)| slot.id)),
         }

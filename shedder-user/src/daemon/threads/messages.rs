@@ -43,6 +43,11 @@ pub enum Command {
 
 pub enum ToControl {
     Observed(Round),
+    /// What one page gave.
+    Scraped {
+        values: Vec<Scraped>,
+        expires: Duration,
+    },
     /// Answered once it is in force.
     Command(Command, oneshot::Sender<()>),
     Describe(oneshot::Sender<ControlReport>),
@@ -52,6 +57,12 @@ pub enum ToControl {
 pub struct Round {
     pub at: Duration,
     pub observations: Vec<(Slot, Observation)>,
+}
+
+pub struct Scraped {
+    pub slot: Slot,
+    pub signal: String,
+    pub value: Known<f64>,
 }
 
 pub struct ControlReport {

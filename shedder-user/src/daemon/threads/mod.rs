@@ -3,7 +3,8 @@
 //! ```text
 //! discovery ─ scopes ─► resources ─┐ findings
 //!     ▲    └───────────────────────┴─► observer ─ observations ─► control ─► gates
-//!     └────────── evictions ──────────────▲─────── probes ──────────┘
+//!     └────────── evictions ──────────────▲─────── probes ──────────┘▲
+//!                                           scraper ─ `app` values ──┘
 //! ```
 
 mod control;
@@ -14,6 +15,7 @@ mod pace;
 mod priority;
 mod requests;
 mod resources;
+mod scraper;
 mod services;
 mod start;
 

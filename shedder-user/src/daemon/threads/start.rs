@@ -10,14 +10,17 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tokio::sync::oneshot;
+use tokio::sync::{
+    mpsc::{UnboundedSender, unbounded_channel},
+    oneshot,
+};
 
 use super::{
     control::{Control, Outlets},
     discovery::Discovery,
     messages::{Command, ControlReport, Notes, ToControl, ToDiscovery, ToObserver, ToResources},
     observer::Observer,
-    priority, resources,
+    priority, resources, scraper,
 };
 use crate::{
     daemon::plan::{Plan, Slot},
@@ -36,7 +39,8 @@ pub struct Threads {
     observer: Sender<ToObserver>,
     resources: Sender<ToResources>,
     discovery: SyncSender<ToDiscovery>,
-    handles: [JoinHandle<()>; 4],
+    scraper: UnboundedSender<Plan>,
+    handles: [JoinHandle<()>; 5],
 }
 
 /// Starts a thread that does `prepare` with the daemon's first privileges, and `work` with only `kept`.
@@ -96,6 +100,12 @@ impl Threads {
         let (observing, rounds) =
             (Observer::new(counters, samples, timing, news_inbox), control.clone());
         let discovering = Discovery::new(open_tiers, news.clone(), resources.clone());
+        let ((scraper, plans), scraped) = (unbounded_channel(), control.clone());
+        let scraping =
+            move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => scraper::run(&runtime, plans, &scraped),
+                Err(error) => log::error!("cannot start the scraper: {error}"),
+            };
         let handles = [
             spawn("tick", kept, prepare_control, move || controlling.run(&control_inbox))?,
             spawn(
@@ -106,8 +116,9 @@ impl Threads {
             )?,
             spawn("resources", kept, || {}, move || resources::run(&resources_inbox, &news))?,
             spawn("discovery", kept, || {}, move || discovering.run(&discovery_inbox))?,
+            spawn("scraper", kept, || {}, scraping)?,
         ];
-        Ok(Self { control, observer, resources, discovery, handles })
+        Ok(Self { control, observer, resources, discovery, scraper, handles })
     }
 
     /// Returns once the command is in force.
@@ -124,6 +135,7 @@ impl Threads {
         let done = self.command(Command::Configure(plan.clone())).await;
         let _ = self.notes().await;
         let _ = self.discovery.send(ToDiscovery::Configure(plan.clone()));
+        let _ = self.scraper.send(plan.clone());
         done
     }
 
