@@ -13,6 +13,7 @@ mod refusals;
 mod reloads;
 mod replay;
 mod replies;
+mod restarts;
 mod rig;
 mod scraping;
 mod shipped;
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
         on_virtio,
         attaching::TESTS,
         reloads::TESTS,
+        restarts::TESTS,
         threads::TESTS,
         hardening::TESTS,
         signals::TESTS,

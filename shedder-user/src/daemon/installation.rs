@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     config::Mode,
-    datapath::{Counters, Pins, Program, Staged, TimingHooks},
+    datapath::{Counters, Memories, Pins, Program, Staged, TimingHooks},
     rules::Compiled,
 };
 
@@ -52,6 +52,12 @@ impl Installation {
         Ok(Self { program, links, timed: TimedLinks::new(timing), pins, reflection })
     }
 
+    /// Where the engines leave their memories, if anything is pinned.
+    pub fn memories(&self) -> Option<Memories> {
+        let memories = self.pins.as_ref()?.memories().context("a restart will not be seamless");
+        memories.inspect_err(|error| log::warn!("{error:#}")).ok()
+    }
+
     pub fn prepare(&mut self, plan: &Plan, compiled: &Compiled) -> Result<Prepared> {
         // Attaching can stall a NIC, so it comes last.
         Ok(Prepared {
@@ -91,7 +97,9 @@ impl Installation {
     pub fn leave(mut self) {
         if self.pins.is_some() {
             self.reflection.leave_on();
-            log::info!("stopping; the pinned program stays attached and admits everything");
+            log::info!(
+                "stopping; the pinned program stays attached, and admits everything within 2 s"
+            );
         } else {
             drop(self.links);
             log::info!("detached");

@@ -2,6 +2,7 @@
 
 mod evict;
 mod forwarding;
+mod handover;
 mod installation;
 mod links;
 mod options;

@@ -1,6 +1,6 @@
 //! A configuration with the slots that it has in the maps.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::Result;
 use shedder_common::rules::ServiceId;
@@ -16,6 +16,17 @@ use crate::{
 pub struct Slot {
     pub id: ServiceId,
     pub service: Arc<Service>,
+    /// The same for the same name and ports, in any release.
+    pub identity: u64,
+}
+
+/// FNV-1a, since the standard library's hash may change.
+fn identity(service: &Service) -> u64 {
+    let ports: BTreeSet<_> = service.ports.iter().map(ToString::to_string).collect();
+    let text = format!("{}\n{}", service.name, text::list(ports));
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3)
+    })
 }
 
 impl Slot {
@@ -39,6 +50,7 @@ impl Plan {
         let slot = |service: &Service| Slot {
             id: ids.service(&service.name),
             service: Arc::new(service.clone()),
+            identity: identity(service),
         };
         let slots = config.services.iter().map(slot).collect();
         Ok((Self { config: Arc::new(config), ids: Arc::new(ids), slots }, compiled))

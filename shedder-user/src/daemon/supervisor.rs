@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use shedder_common::{Tier, rules::ServiceId};
 
 use super::{
-    Options, forwarding_warning,
+    Options, forwarding_warning, handover,
     installation::Installation,
     pause::{Pause, PauseFile},
     plan::{Plan, Slot},
@@ -59,13 +59,19 @@ impl Supervisor {
     ) -> Result<(Self, Option<DebugLog>)> {
         let pins = options.pin.as_deref().map(Pins::open).transpose()?;
         let earlier = pins.as_ref().map(Pins::ids).transpose()?.unwrap_or_default();
-        let Loaded { mut program, gates, counters, samples, open_tiers, debug_log } =
+        let Loaded { mut program, mut gates, counters, samples, open_tiers, debug_log } =
             Program::load(pins.as_ref())?;
         let (hooks, feed) = match program.load_timing() {
             Ok(Timing { hooks, feed }) => (Ok(hooks), Some(feed)),
             Err(error) => (Err(error), None),
         };
         let (plan, compiled) = Plan::compile(config, &earlier)?;
+        let (pause_file, recalled) =
+            (PauseFile::beside(&options.socket), handover::recall(pins.as_ref(), &plan));
+        let pause = pause_file.load();
+        if pause.is_none() {
+            handover::carry_gates(&recalled, &plan, &mut gates)?;
+        }
         let installation =
             Installation::new(program, hooks, pins, options.mode, (&plan, &compiled), &counters)?;
         drop(compiled);
@@ -82,11 +88,13 @@ impl Supervisor {
             quotas: QuotaHistory::default(),
             reporter: Reporter::default(),
             pause: None,
-            pause_file: PauseFile::beside(&options.socket),
+            pause_file,
             started: SystemTime::now(),
             reloads: Reloads::default(),
         };
-        supervisor.set_pause(supervisor.pause_file.load()).await?;
+        supervisor.set_pause(pause).await?;
+        let memories = supervisor.installation.memories();
+        supervisor.command(Command::Resume { memories, recalled }).await?;
         supervisor.adopt_plan(&earlier).await;
         supervisor.announce();
         Ok((supervisor, debug_log))
@@ -312,7 +320,7 @@ impl Supervisor {
     }
 
     pub async fn stop(mut self) {
-        // A pinned program stays attached, and need not wait for its lease to lapse.
+        // A pinned program stays attached, and only the law's gates are to stand.
         let _ = self.command(Command::Stop).await;
         self.installation.leave();
     }

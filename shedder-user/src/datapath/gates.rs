@@ -1,5 +1,7 @@
 //! Writing the leased keep-tier and token bucket that the program consults.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use aya::{Ebpf, programs::ProgramFd};
 use bytemuck::Zeroable;
@@ -33,7 +35,19 @@ impl Gates {
 
     /// Writes a service's keep-tier and bucket for every CPU, under a fresh lease.
     pub fn set(&mut self, service: ServiceId, keep: Tier, meter: Meter) -> Result<()> {
-        self.gates.set_all(service.index(), Gate::leased(self.now()?, keep, meter))
+        self.set_aged(service, keep, meter, Duration::ZERO)
+    }
+
+    /// Likewise, under a lease that began `age` ago.
+    pub fn set_aged(
+        &mut self,
+        service: ServiceId,
+        keep: Tier,
+        meter: Meter,
+        age: Duration,
+    ) -> Result<()> {
+        let start = self.now()?.saturating_sub(age.as_nanos() as u64);
+        self.gates.set_all(service.index(), Gate::leased(start, keep, meter))
     }
 
     pub fn open(&mut self, service: ServiceId) -> Result<()> {

@@ -3,10 +3,13 @@
 use std::path::Path;
 
 use aya::maps::{MapInfo, MapType};
+use bytemuck::{Pod, Zeroable};
 use shedder_common::{
     MAX_GROUPS, MAX_SERVICES,
     counters::{GroupCounters, ServiceCounters},
 };
+
+use crate::engine::Memory;
 
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
@@ -33,6 +36,21 @@ pub(super) const NAMES: Layout = Layout {
     kind: MapType::Array,
     value_size: size_of::<Name>(),
     entries: MAX_SERVICES + MAX_GROUPS,
+};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Remembered {
+    pub owner: [u8; 8],
+    pub memory: Memory,
+}
+
+/// A layout is whole without it.
+pub(super) const MEMORIES: Layout = Layout {
+    name: "MEMORIES",
+    kind: MapType::Array,
+    value_size: size_of::<Remembered>(),
+    entries: MAX_SERVICES,
 };
 
 impl Layout {

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! DIR/link-INDEX     one for each interface; any release can take a link over
-//! DIR/layout-N/      the counter maps and the names of their slots, in layout version N
+//! DIR/layout-N/      the counters, the names of their slots and the engines' memories, in layout N
 //! ```
 
 use std::{
@@ -15,7 +15,7 @@ use aya::maps::{Array, IterableMap, Map, MapData};
 use shedder_common::{MAX_SERVICES, counters::LAYOUT_VERSION};
 
 use super::{
-    Counters,
+    Counters, Memories,
     layout::{COUNTER_MAPS, NAMES, Name},
     link::Link,
     sys,
@@ -95,6 +95,16 @@ impl Pins {
             };
         }
         Ok(ids)
+    }
+
+    /// What the last daemon's engines left, if anything.
+    pub fn recall(&self) -> Option<Memories> {
+        self.names.as_ref().and_then(|_| Memories::open(&self.layout_directory()))
+    }
+
+    /// Where this daemon's engines leave theirs. Call it once the counters are pinned.
+    pub fn memories(&self) -> Result<Memories> {
+        self.recall().map_or_else(|| Memories::create(&self.layout_directory()), Ok)
     }
 
     /// Pins the counters in place of any in another layout. Call it once the program is attached.

@@ -9,6 +9,7 @@ mod estimators;
 mod eviction;
 mod known;
 mod law;
+mod memory;
 pub mod observation;
 mod output;
 mod reading;
@@ -22,6 +23,7 @@ mod warning;
 
 pub use cause::{Authority, Cause};
 pub use known::{Known, Unknown};
+pub use memory::{Lease, Memory};
 pub use observation::Observation;
 pub use output::{Event, EvictionOrder, Gate, Output, Summary};
 pub use replica::{Engine, Override};

@@ -5,9 +5,10 @@ use std::{sync::Arc, time::Duration};
 use shedder_common::{Tier, gate::LEASE};
 
 use super::{
-    Authority, Cause, Event, Gate, Known, Observation, Output, Summary, Warning,
+    Authority, Cause, Event, Gate, Known, Observation, Output, Summary, Unknown, Warning,
     eviction::Eviction,
     law::{Decision, Law, Situation},
+    memory::{Lease, Memory},
     reading::Reading,
     signals::Signals,
     tuning::{MARK_MEMORY, RELIEF_EXPECTED, RENEWALS_PER_LEASE},
@@ -43,6 +44,8 @@ pub struct Engine {
     paused: bool,
     overridden: Option<Override>,
     decision: Decision,
+    /// The last daemon's gate, until the law has decided for itself.
+    carried: Option<Lease>,
     stance: Stance,
     leased_at: Duration,
     /// Since when it has been shedding and still over a limit.
@@ -61,6 +64,7 @@ impl Engine {
             paused: false,
             overridden: None,
             decision: Decision::default(),
+            carried: None,
             stance: Stance::keeping(Tier::P3),
             leased_at: Duration::ZERO,
             unrelieved_since: None,
@@ -81,6 +85,32 @@ impl Engine {
         }
         self.signals.reconfigure(&service);
         self.service = service;
+    }
+
+    /// What a successor may carry on from. A gate is in it only if the law closed it.
+    pub fn memory(&self, now: Duration) -> Memory {
+        let of_law = self.carried.map_or(self.decision.gate, |carried| carried.gate);
+        let is_in_force = self.stance.gate == of_law
+            && self.authority(now) == Authority::Law
+            && !self.service.dry_run;
+        let gate = if is_in_force { of_law } else { Gate::OPEN };
+        Memory::new(now, Lease { gate, since: self.leased_at })
+    }
+
+    /// Carries on from a predecessor, before the first step. The kernel must have [`Memory::lease`]
+    /// already: it is not written again, so that it lapses when it would have.
+    pub fn resume(&mut self, now: Duration, memory: &Memory) {
+        self.carried = memory.lease(now);
+        if let Some(Lease { gate, since }) = self.carried {
+            (self.stance, self.leased_at) = (Stance { gate, shedding: true }, since);
+        }
+    }
+
+    /// A decision to admit counts only once every signal has had its say.
+    fn law_has_decided(&self) -> bool {
+        let is_pending = |reading: &Reading| reading.value == Err(Unknown::Pending);
+        self.decision.pressure.is_some()
+            && (self.decision.gate != Gate::OPEN || !self.signals.readings().iter().any(is_pending))
     }
 
     pub fn set_paused(&mut self, paused: bool) {
@@ -126,6 +156,11 @@ impl Engine {
 
     /// Puts a pause or an override into effect, or renews its lease, without a new observation.
     pub fn enforce(&mut self, now: Duration) -> Output {
+        let is_wanted = self.authority(now) == Authority::Law && !self.law_has_decided();
+        self.carried = self.carried.filter(|carried| is_wanted && carried.holds(now));
+        if self.carried.is_some() {
+            return Output::default();
+        }
         let stance = match (self.authority(now), self.overridden) {
             (Authority::Pause, _) => Stance::keeping(Tier::P3),
             (Authority::Override, Some(overridden)) => Stance::keeping(overridden.keep),

@@ -23,8 +23,8 @@ use crate::{
     clock::{self, Deadline},
     config::Scrape,
     daemon::plan::Slot,
-    datapath::Gates,
-    engine::{Engine, Event, Output, Override, TICK, Unknown},
+    datapath::{Gates, Memories},
+    engine::{Engine, Event, Memory, Output, Override, TICK, Unknown},
     observe::{Finding, scrape::PATIENCE},
 };
 
@@ -32,11 +32,14 @@ const CHANGES_KEPT: usize = 16;
 /// With no observation for this long, overrides are renewed without one.
 const LONGEST_SLEEP: Duration = Duration::from_nanos(LEASE / 8);
 
+const MEMORY_PERIOD: Duration = Duration::from_millis(250);
+
 struct Controlled {
     engine: Engine,
     overridden: Option<(Tier, Deadline)>,
     since: SystemTime,
     changes: Arc<VecDeque<(SystemTime, Event)>>,
+    remembered_at: Duration,
 }
 
 impl Controlled {
@@ -68,6 +71,7 @@ impl Controlled {
 /// Where outputs go. A message that finds its queue full is dropped: the engine will ask again.
 pub struct Outlets {
     pub gates: Gates,
+    pub memories: Option<Memories>,
     pub observer: SyncSender<(Slot, News)>,
     pub discovery: SyncSender<ToDiscovery>,
 }
@@ -80,6 +84,10 @@ impl Outlets {
         {
             log::error!("service {}: {error:#}", slot.service.name);
         }
+        // With every gate, so that a crash never leaves the memory of one that has been opened since.
+        if output.gate.is_some() || now >= state.remembered_at + MEMORY_PERIOD {
+            self.remember(now, slot, state);
+        }
         if let Some(order) = output.evictions {
             let order = ToDiscovery::Evict { slot: slot.clone(), order, given_at: now };
             let _ = self.discovery.try_send(order);
@@ -89,6 +97,14 @@ impl Outlets {
             let _ = self.observer.try_send((slot.clone(), probes));
         }
         output.events.into_iter().for_each(|event| state.announce(event));
+    }
+
+    /// Returns whether a closed gate was left for a successor.
+    fn remember(&mut self, now: Duration, slot: &Slot, state: &mut Controlled) -> bool {
+        let Some(memories) = &mut self.memories else { return false };
+        let memory = state.engine.memory(now);
+        state.remembered_at = now;
+        memories.set(slot.id, slot.identity, memory).is_ok() && memory.lease(now).is_some()
     }
 
     fn open(&mut self, ids: impl IntoIterator<Item = ServiceId>) {
@@ -120,6 +136,7 @@ pub struct Control {
     /// The override of all services, for those that a reload adds.
     overall: Option<(Tier, Deadline)>,
     held_open: Vec<ServiceId>,
+    recalled: Vec<(ServiceId, Memory)>,
     punctuality: Punctuality,
     enforced_at: Duration,
 }
@@ -132,6 +149,7 @@ impl Control {
             paused: false,
             overall: None,
             held_open: Vec::new(),
+            recalled: Vec::new(),
             punctuality: Punctuality::default(),
             enforced_at: Duration::ZERO,
         }
@@ -195,11 +213,24 @@ impl Control {
 
     fn obey(&mut self, command: Command) {
         match command {
+            Command::Resume { memories, recalled } => {
+                (self.outlets.memories, self.recalled) = (memories, recalled);
+            }
             Command::Configure(plan) => {
+                let recalled = std::mem::take(&mut self.recalled);
                 let gone = self.services.configure(&plan, |slot| {
-                    let engine = Engine::new(slot.service.clone(), clock::coarse_step());
+                    let mut engine = Engine::new(slot.service.clone(), clock::coarse_step());
+                    if let Some((_, memory)) = recalled.iter().find(|(id, _)| *id == slot.id) {
+                        engine.resume(clock::now(), memory);
+                    }
                     let (since, changes) = (SystemTime::now(), Arc::default());
-                    let mut state = Controlled { engine, overridden: None, since, changes };
+                    let mut state = Controlled {
+                        engine,
+                        overridden: None,
+                        since,
+                        changes,
+                        remembered_at: Duration::ZERO,
+                    };
                     state.set_override(self.overall);
                     state.await_scrapes(&slot.service.scrapes, &[]);
                     state
@@ -226,7 +257,13 @@ impl Control {
             Command::Report { service, name, value, expires } => {
                 self.each(service).for_each(|state| state.engine.report(&name, Ok(value), expires));
             }
-            Command::Stop => self.outlets.open(self.services.0.drain(..).map(|(slot, _)| slot.id)),
+            Command::Stop => {
+                for (slot, mut state) in self.services.0.drain(..) {
+                    if !self.outlets.remember(clock::now(), &slot, &mut state) {
+                        self.outlets.open([slot.id]);
+                    }
+                }
+            }
         }
     }
 

@@ -15,14 +15,20 @@ use crate::{
         evict::Closed,
         plan::{Plan, Slot},
     },
+    datapath::Memories,
     discovery::ServiceScope,
-    engine::{Event, EvictionOrder, Known, Observation, Summary},
+    engine::{Event, EvictionOrder, Known, Memory, Observation, Summary},
     observe::Finding,
     status::ShedSource,
 };
 
 /// What the supervisor asks of the control thread. `service` is `None` for all.
 pub enum Command {
+    /// Comes before the first plan: where to leave memories, and those to carry on from.
+    Resume {
+        memories: Option<Memories>,
+        recalled: Vec<(ServiceId, Memory)>,
+    },
     Configure(Plan),
     /// Keeps these gates open until the next `HoldOpen` or `Configure`.
     HoldOpen(Vec<ServiceId>),
@@ -37,7 +43,7 @@ pub enum Command {
         value: f64,
         expires: Duration,
     },
-    /// Opens every gate and controls nothing from then on.
+    /// Opens every gate but those that a successor can carry on from, and controls nothing after.
     Stop,
 }
 

@@ -95,8 +95,12 @@ impl Threads {
         let (resources, resources_inbox) = mpsc::channel();
         let (discovery, discovery_inbox) = mpsc::sync_channel(QUEUE);
 
-        let controlling =
-            Control::new(Outlets { gates, observer: news.clone(), discovery: discovery.clone() });
+        let controlling = Control::new(Outlets {
+            gates,
+            memories: None,
+            observer: news.clone(),
+            discovery: discovery.clone(),
+        });
         let (observing, rounds) =
             (Observer::new(counters, samples, timing, news_inbox), control.clone());
         let discovering = Discovery::new(open_tiers, news.clone(), resources.clone());
