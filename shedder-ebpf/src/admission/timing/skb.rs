@@ -87,17 +87,12 @@ impl Details for SkbDetails {
 #[inline(never)]
 fn read_content(skb: *mut __sk_buff, payload: u32, len: u32) -> u64 {
     let at = |offset: u32| {
-        let mut bytes = [0; 5];
+        // A word, since clearing an array would take a call.
+        let (mut word, offset) = (0_u64, payload.wrapping_add(offset));
         // SAFETY: there is room for five bytes. The helper checks the offset, and reads pages too.
-        let failed = unsafe {
-            bpf_skb_load_bytes(
-                skb.cast(),
-                payload.wrapping_add(offset),
-                bytes.as_mut_ptr().cast(),
-                5,
-            )
-        };
-        (failed == 0).then_some(bytes)
+        let failed = unsafe { bpf_skb_load_bytes(skb.cast(), offset, (&raw mut word).cast(), 5) };
+        let [a, b, c, d, e, ..] = word.to_ne_bytes();
+        (failed == 0).then_some([a, b, c, d, e])
     };
     Content::read(len, at).0
 }

@@ -46,16 +46,16 @@ impl Default for Conversations {
 impl Conversations {
     /// Takes in one tick's events, in the ring's order. Returns the samplings to change.
     pub fn hear(&mut self, now: Duration, events: &[TimingEvent]) -> Vec<(ServiceId, Sampling)> {
-        events.iter().for_each(|event| self.hear_one(event));
         let now = now.as_nanos() as Nanos;
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_tick, now));
+        self.services.iter_mut().for_each(|service| service.multiplexing.age(elapsed));
+        events.iter().for_each(|event| self.hear_one(event));
         for flow in &mut self.flows[self.swept_to..][..SWEEP] {
             if flow.waiting_since().is_some_and(|since| since + MAX_WAIT < now) {
                 flow.forget(now, &mut self.services[flow.service()]);
             }
         }
         self.swept_to = (self.swept_to + SWEEP) % TIMING_SLOTS;
-        let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_tick, now));
-        self.services.iter_mut().for_each(|service| service.multiplexing.age(elapsed));
         self.pace.adjust(now)
     }
 
