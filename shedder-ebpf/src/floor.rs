@@ -1,4 +1,4 @@
-//! Programs for `cargo xtask bench packet` to measure others against.
+//! Programs for the benchmarks to measure others against.
 
 #![no_std]
 #![no_main]
@@ -6,10 +6,13 @@
 mod runtime;
 
 use aya_ebpf::{
-    bindings::xdp_action::{XDP_ABORTED, XDP_PASS},
-    macros::{map, xdp},
+    bindings::{
+        TC_ACT_UNSPEC,
+        xdp_action::{XDP_ABORTED, XDP_PASS},
+    },
+    macros::{classifier, map, xdp},
     maps::ProgramArray,
-    programs::XdpContext,
+    programs::{TcContext, XdpContext},
 };
 
 /// A tail call must agree with its caller on multi-buffer support, so there is one of each.
@@ -21,6 +24,11 @@ static NEXT_FRAGS: ProgramArray = ProgramArray::with_max_entries(1, 0);
 #[xdp]
 fn floor(_: XdpContext) -> u32 {
     XDP_PASS
+}
+
+#[classifier]
+fn floor_tc(_: TcContext) -> i32 {
+    TC_ACT_UNSPEC
 }
 
 #[xdp]

@@ -7,6 +7,7 @@ mod eviction;
 mod exec;
 mod hardening;
 mod hops;
+mod joins;
 mod lifecycle;
 mod quotas;
 mod refusals;
@@ -19,6 +20,10 @@ mod scraping;
 mod shipped;
 mod signals;
 mod threads;
+mod sockets;
+mod timing;
+mod timing_links;
+mod timing_peers;
 mod tools;
 mod unix_sockets;
 mod verdicts;
@@ -54,6 +59,10 @@ fn main() -> ExitCode {
         restarts::TESTS,
         threads::TESTS,
         hardening::TESTS,
+        timing::TESTS,
+        timing_links::TESTS,
+        timing_peers::TESTS,
+        joins::TESTS,
         signals::TESTS,
         scraping::TESTS,
         unix_sockets::TESTS,

@@ -294,6 +294,9 @@ fn quic_handshakes_fail_by_tier_and_open_connections_go_on() -> Result<()> {
         rig.daemon.keep(Tier::P1)?;
         assert!(connect(client, 2, 1).await.is_err(), "a new P3 handshake got through");
         echoes(&connect(client, 3, 1).await?.0).await?;
+        // Later connections from the socket of an admitted one are judged for themselves.
+        let again = || its_endpoint.connect_with(client_config.clone(), at(false, 443), "test");
+        assert!(tokio::time::timeout(millis(500), again()?).await.is_err(), "it rode on the first");
         rig.daemon.keep(Tier::P0)?;
         echoes(&open).await?;
         its_endpoint.rebind(bind(client, 5, 0)?)?;

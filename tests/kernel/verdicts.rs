@@ -16,6 +16,7 @@ crate::tests![
     four_thousand_prefixes_are_matched_as_a_linear_search_would,
     retransmissions_count_one_tier_lower_or_go_free,
     all_initials_of_a_quic_flow_share_one_verdict,
+    quic_connections_from_one_socket_are_judged_alone,
     the_bucket_gives_one_rate_however_syns_are_spread_over_cpus,
     memory_stays_fixed_under_distinct_sources,
 ];
@@ -148,6 +149,30 @@ fn all_initials_of_a_quic_flow_share_one_verdict() -> Result<()> {
         "its second, marked higher"
     )?);
     assert!(!twins.drops(Tier::P3, &refused.bytes(), "the same once shedding has ended")?);
+    Ok(())
+}
+
+fn quic_connections_from_one_socket_are_judged_alone() -> Result<()> {
+    let mut twins = Twins::new(packets::CONFIG)?;
+    for (v6, id_len) in [(false, 8), (true, 20)] {
+        let socket = Frame::datagram(v6, 443, &[]);
+        let initial = |destination: &[u8], connection: u8, tier| {
+            let source = [vec![9; id_len - 1], vec![connection]].concat();
+            let ids = [destination, &source].map(|id| [&[id.len() as u8], id].concat()).concat();
+            let mut payload = packets::quic(0xc0, 1);
+            payload[5..][..ids.len()].copy_from_slice(&ids);
+            Frame { payload, ..socket.clone() }.marked(tier).bytes()
+        };
+        for (connection, tier) in (0..20).zip([Tier::P3, Tier::P0].into_iter().cycle()) {
+            let first = initial(&[1; 8], connection, tier);
+            assert_eq!(twins.drops(Tier::P1, &first, "a first Initial")?, tier == Tier::P3);
+            // The server has chosen another destination ID, and the mark counts no more.
+            let later =
+                initial(&[2; 16], connection, if tier == Tier::P3 { Tier::P0 } else { Tier::P3 });
+            assert_eq!(twins.drops(Tier::P1, &later, "a later Initial")?, tier == Tier::P3);
+        }
+    }
+    assert_eq!(twins.kernel.counters.service(twins.ids.service("shop"))?.tiers[0].admitted, 20);
     Ok(())
 }
 

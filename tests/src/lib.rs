@@ -15,6 +15,7 @@ pub mod page;
 pub mod peers;
 pub mod server;
 pub mod servers;
+pub mod timed;
 pub mod wire;
 
 use std::{

@@ -25,7 +25,7 @@ const MODULES: [&str; 8] = [
     "sch_ingress",
     "cls_bpf",
 ];
-const PROGRAMS: [&str; 5] = ["busybox", "dash", "ip", "ethtool", "systemctl"];
+const PROGRAMS: [&str; 6] = ["busybox", "dash", "ip", "tc", "ethtool", "systemctl"];
 const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/lib/systemd/systemd-executor"];
 /// Each must be in the console's output: a machine that hangs or crashes says neither.
 const VERDICTS: [&str; 2] = ["VERDICT tests 0", "VERDICT unit 0"];
