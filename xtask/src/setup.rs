@@ -21,6 +21,7 @@ pub const BENCH_TOOLS: &[Tool] = &[
     ("haproxy", "haproxy"),
     ("nginx", "nginx-light"),
     ("node", "nodejs"),
+    ("wrk", "wrk"),
     ("tcpdump", "tcpdump"),
     ("editcap", "wireshark-common"),
 ];

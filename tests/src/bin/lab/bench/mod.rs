@@ -9,6 +9,7 @@ mod plot;
 mod refuse;
 mod replay;
 mod servers;
+mod timing;
 
 use std::path::PathBuf;
 
@@ -33,6 +34,8 @@ enum Which {
     Refuse,
     /// The daemon's own CPU and memory
     Daemon,
+    /// What timing requests costs nginx, the daemon and other ports
+    Timing,
     /// The speed and memory of `shedder replay`, beside tcpdump
     Replay,
     /// Real servers, overloaded and only seeming so, with shedder and without
@@ -42,7 +45,7 @@ enum Which {
 #[derive(clap::Args)]
 pub struct Bench {
     which: Which,
-    /// Rounds of each measurement [default: 15 for packet, 5 for refuse and replay, else 3]
+    /// Rounds of each measurement [default: 15 for packet, 7 for timing, 5 for refuse and replay, else 3]
     #[arg(long)]
     rounds: Option<usize>,
     /// Only the rows whose name contains this
@@ -64,6 +67,7 @@ impl Bench {
             Which::Control => control::run(rounds, &self.only),
             Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),
             Which::Daemon => daemon::run(rounds, &self.only),
+            Which::Timing => timing::run(self.rounds.unwrap_or(7), &self.only),
             Which::Replay => replay::run(self.rounds.unwrap_or(5)),
             Which::Servers => self.servers.run(rounds, &self.only),
         }?;
