@@ -5,7 +5,7 @@ use std::{sync::Barrier, thread};
 use anyhow::Result;
 
 /// The share of the servers' CPU that a batch may need. Beyond it, they slow each other down.
-const BATCH_CPU: f64 = 0.6;
+const BATCH_CPU: f64 = 0.7;
 
 /// Groups `work` into batches of at most `jobs`, by the share of a CPU that each item needs. Equal
 /// items keep their order.

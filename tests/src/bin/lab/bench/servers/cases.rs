@@ -45,7 +45,7 @@ pub enum Incident {
     StuckWorker,
     /// The daemon runs with `--pin`, and is stopped and started in mid-overload.
     PinnedRestart,
-    /// The daemon starts a second into the overload.
+    /// The daemon is ready just over a second into the overload.
     LateStart,
 }
 

@@ -6,6 +6,7 @@ use lab::{
     load::{Record, Records},
     millis,
 };
+use shedder_common::Tier;
 
 use super::{
     cases::{Case, Incident, Traffic},
@@ -36,6 +37,8 @@ pub struct Outcome {
     pub settled_after: f64,
     /// `None` where no calm follows the event.
     pub back_after: Option<f64>,
+    /// With a daemon that starts late: from the end of the backlog that it found, until P0 is served.
+    pub recovered_after: Option<f64>,
     pub steal: f64,
     pub notes: Vec<String>,
 }
@@ -60,10 +63,15 @@ impl Outcome {
                 Duration::ZERO..event.start - case.server.cost.min(millis(100)),
             ),
             p0_from_onset: served(event)[0],
-            settled_after: if is_held { settled_after(records, event) } else { f64::INFINITY },
+            settled_after: if is_held {
+                settled_after(case, event, timeline)
+            } else {
+                f64::INFINITY
+            },
             back_after: plan
                 .tail
                 .map(|tail| back_after(records.0.iter(), event.end..event.end + tail)),
+            recovered_after: recovered_after(case, plan, timeline),
             steal: timeline.steal,
             notes: notes(case, plan, timeline),
         }
@@ -80,12 +88,24 @@ fn goodput(case: &Case, plan: &Plan, records: &Records) -> f64 {
     100.0 * requests / (window.end - window.start).as_secs_f64() / plan.capacity.rate
 }
 
+/// The client's view is the finer, but takes a full backlog's drops for refusals.
+fn settled_after(case: &Case, event: &Range<Duration>, timeline: &Timeline) -> f64 {
+    let records = timeline.records.0.iter();
+    let connected = records.filter_map(|record| Some(record.at + record.connected_after?));
+    let (by_client, admissions) = (steady_after(connected.collect(), event), timeline.admissions());
+    // The daemon counts no requests on open connections, and nothing while it is down.
+    let is_counted = !matches!(case.traffic, Traffic::Pooled(_)) && case.incident == Incident::None;
+    if is_counted && !admissions.is_empty() {
+        by_client.max(steady_after(admissions, event))
+    } else {
+        by_client
+    }
+}
+
 /// From the onset, until every later window holds nearly the connections that the event's last half
 /// leads one to expect. Windows are as short as Poisson noise allows, and the band widens for a
 /// server so slow that half of the event is too short.
-fn settled_after(records: &Records, event: &Range<Duration>) -> f64 {
-    let connected = records.0.iter().filter_map(|record| Some(record.at + record.connected_after?));
-    let mut times: Vec<_> = connected.collect();
+fn steady_after(mut times: Vec<Duration>, event: &Range<Duration>) -> f64 {
     times.sort();
     let count = |from: Duration, lasting: Duration| {
         let before = |time: Duration| times.partition_point(|at| *at < time);
@@ -119,6 +139,20 @@ fn back_after<'a>(records: impl Iterator<Item = &'a Record>, window: Range<Durat
     }
 }
 
+fn recovered_after(case: &Case, plan: &Plan, timeline: &Timeline) -> Option<f64> {
+    let ready = timeline.daemon_ready_at().filter(|_| case.incident == Incident::LateStart)?;
+    let (records, event) = (&timeline.records.0, &plan.event);
+    let unguarded = records.iter().filter(|record| (event.start..ready).contains(&record.at));
+    let queued = unguarded.filter(|record| record.connected_after.is_some()).count();
+    let backlog_end = event.start + Duration::from_secs_f64(queued as f64 / plan.capacity.rate);
+    let p0 = records.iter().filter(|record| record.tier == Tier::P0);
+    Some(if backlog_end < event.end {
+        back_after(p0, backlog_end..event.end)
+    } else {
+        f64::INFINITY
+    })
+}
+
 fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
     let (Timeline { records, background, .. }, mut notes) = (timeline, Vec::new());
     if let early @ 1.. =
@@ -128,10 +162,11 @@ fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
     }
     let reading = timeline.reading("latency", plan.event.end).filter(|_| case.latency.is_some());
     notes.extend(reading.map(|seconds| format!("`latency` reads {:.0} ms", seconds * 1e3)));
-    if case.incident == Incident::LateStart {
-        let p0 = records.0.iter().filter(|record| record.tier == shedder_common::Tier::P0);
-        let back = back_after(p0, plan.event.clone()) / 1e3;
-        notes.extend(back.is_finite().then(|| format!("P0 is back {back:.1} s after the onset")));
+    if let Some((after, ready)) =
+        recovered_after(case, plan, timeline).zip(timeline.daemon_ready_at())
+    {
+        let late = ready.as_secs_f64() - plan.event.start.as_secs_f64();
+        notes.push(format!("started {late:.1} s late, P0 back {after:.0} ms after that backlog"));
     }
     if matches!(case.traffic, Traffic::LongPolls(..) | Traffic::Slow(_)) {
         let served = background.0.iter().filter(|record| record.latency.is_some()).count();

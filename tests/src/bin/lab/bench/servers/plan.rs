@@ -58,15 +58,15 @@ impl Plan {
     pub fn new(case: &Case, capacity: Capacity, seed: u64) -> Self {
         let response = case.server.cost;
         let deadline = DEADLINE.max(10 * response);
-        let onset = match (case.traffic, case.incident) {
-            (_, Incident::LateStart) => secs(1),
-            (Traffic::SlowerUpstream | Traffic::BackToBack, _) => secs(3),
+        let onset = match case.traffic {
+            Traffic::SlowerUpstream | Traffic::BackToBack => secs(3),
             _ => secs(3).max(25 * response),
         };
         // How long the event lasts, and how much of its start is left out.
         let (lasting, unsettled) = match case.incident {
-            // The backlog of the first second takes three more to serve.
-            Incident::LateStart => (secs(9), secs(6)),
+            // The backlog from before the daemon takes some five seconds to serve.
+            Incident::LateStart => (secs(11), secs(8)),
+            Incident::PinnedRestart => (secs(8), secs(2)),
             _ if case.is_overload() => (secs(5).max(25 * response), secs(2).max(deadline)),
             // A stall's backlog must have drained, or a refusal that it causes could be missed.
             Incident::Pause(stall) | Incident::Reload(stall) => {

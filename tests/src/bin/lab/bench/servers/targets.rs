@@ -19,10 +19,12 @@ fn of_overload(case: &Case, run: &Outcome) -> Vec<(&'static str, bool)> {
         ("P1", run.served[1] >= 99.0),
         ("p99", run.p0_p99 <= 2.0 * run.calm_p0_p99 + 50.0),
     ];
-    // A daemon that starts late was not there at the onset.
-    if case.incident != Incident::LateStart {
-        targets.push(("onset", run.p0_from_onset >= 99.0));
-    }
+    targets.push(match case.incident {
+        Incident::LateStart => {
+            ("recovery", run.recovered_after.is_some_and(|after| after <= 1000.0))
+        }
+        _ => ("onset", run.p0_from_onset >= 99.0),
+    });
     if case.is_spike() {
         let patience = (5e3 * case.server.cost.as_secs_f64()).max(300.0);
         targets.push(("settle", run.settled_after <= patience));

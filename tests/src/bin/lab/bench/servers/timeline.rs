@@ -100,6 +100,19 @@ impl Timeline {
         within.fold(Counts::default(), |sum, (.., counts)| sum.combine(counts, u64::saturating_add))
     }
 
+    /// For each attempt that the daemon admitted, the start of its step.
+    pub fn admissions(&self) -> Vec<Duration> {
+        let each = |(at, _, counts): (_, _, Counts)| {
+            std::iter::repeat_n(at, counts.admitted.iter().sum::<u64>() as usize)
+        };
+        self.steps().flat_map(each).collect()
+    }
+
+    /// When a daemon first answered.
+    pub fn daemon_ready_at(&self) -> Option<Duration> {
+        self.steps().find(|(_, status, _)| !status.is_null()).map(|(at, ..)| at + STEP)
+    }
+
     /// A signal's last value before `end`.
     pub fn reading(&self, signal: &str, end: Duration) -> Option<f64> {
         let (_, status, _) = self.steps().take_while(|(at, ..)| *at < end).last()?;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use lab::{
     daemon::{Daemon, Files, shedder},
     host::{Host, Pair},
-    millis, secs,
+    millis,
     server::listen,
     servers::{Capacity, PORT, Running},
 };
@@ -29,13 +29,14 @@ use crate::bench::figures::Steal;
 
 /// When the daemon is restarted, after the onset: inside the measured window.
 const RESTART_AFTER: Duration = millis(2500);
-const LATE_START_AFTER: Duration = secs(1);
+/// When a daemon that starts late is to be ready, after the onset.
+const LATE_START_AFTER: Duration = millis(1200);
 /// For the client to draw its schedule.
 const LEAD: Duration = millis(150);
-/// The CPU that a request beyond capacity takes, as a share of one that is served.
-const EXCESS_COST: f64 = 0.15;
+/// The CPU that a request beyond capacity takes, on a slow virtual machine.
+const EXCESS_COST: Duration = Duration::from_micros(250);
 /// What a trial takes even with no load.
-const BASE_CPU: f64 = 0.04;
+const BASE_CPU: f64 = 0.06;
 
 pub struct Trial<'a> {
     pub case: &'a Case,
@@ -62,9 +63,9 @@ impl Trial<'_> {
             _ => false,
         };
         let Capacity { rate, cpu } = self.plan.capacity;
-        let load = self.plan.peak_rate() / rate;
-        let work = if self.case.is_overload() { 1.0 + EXCESS_COST * (load - 1.0) } else { load };
-        if starts_program { 1.0 } else { cpu * work + BASE_CPU }
+        let peak = self.plan.peak_rate();
+        let excess = (peak - rate).max(0.0) * EXCESS_COST.as_secs_f64();
+        if starts_program { 1.0 } else { BASE_CPU + cpu * (peak / rate).min(1.0) + excess }
     }
 
     /// Defaults, with the client's marks trusted.
@@ -118,6 +119,7 @@ impl Guard {
 /// A trial's hosts, and what runs there.
 pub struct Stage<'a> {
     trial: &'a Trial<'a>,
+    incident_at: Duration,
     guard: Guard,
     socket: PathBuf,
     server: Running,
@@ -134,10 +136,20 @@ impl<'a> Stage<'a> {
             .transpose()?;
         let pins = tempfile::Builder::new().prefix("servers-").tempdir_in("/sys/fs/bpf")?;
         let mut guard = Guard { files: Some(files), daemon: None, pins };
+        let mut incident_at = trial.plan.event.start;
+        if case.incident == Incident::PinnedRestart {
+            incident_at += RESTART_AFTER;
+        }
         if case.incident != Incident::LateStart {
             guard.start(trial, &pair.server)?;
+        } else if trial.has_shedder {
+            // The backlog must not depend on how long this machine takes to load the programs.
+            let start = Instant::now();
+            let rehearsal = Daemon::start(&pair.server, &trial.config(), &[])?;
+            incident_at = (incident_at + LATE_START_AFTER).saturating_sub(start.elapsed());
+            drop(rehearsal);
         }
-        Ok(Self { trial, guard, socket, server, _stuck, pair })
+        Ok(Self { trial, incident_at, guard, socket, server, _stuck, pair })
     }
 
     pub fn play(&mut self) -> Result<Outcome> {
@@ -155,14 +167,14 @@ impl<'a> Stage<'a> {
     }
 
     fn record(&mut self) -> Result<Timeline> {
-        let Self { trial, guard, socket, server, pair, .. } = self;
-        let (Plan { load, background, event, .. }, steal) = (&trial.plan, Steal::start()?);
+        let Self { trial, incident_at, guard, socket, server, pair, .. } = self;
+        let (Plan { load, background, .. }, steal) = (&trial.plan, Steal::start()?);
         let (start, began) = (Instant::now() + LEAD, SystemTime::now() + LEAD);
         thread::scope(|scope| {
             let client =
                 scope.spawn(|| load.run_beside(background.as_ref(), &pair.client, Some(start)));
             let watcher = scope.spawn(|| timeline::watch(socket, start, load.lasting()));
-            sleep_until(start + event.start);
+            sleep_until(start + *incident_at);
             play_incident(trial, &pair.server, server, guard)?;
             let (records, background) = client.join().expect("no panic")?;
             let statuses = watcher.join().expect("no panic");
@@ -175,7 +187,6 @@ fn signal_all(processes: &[Pid], signal: Signal) -> Result<()> {
     Ok(processes.iter().try_for_each(|pid| kill_process(*pid, signal))?)
 }
 
-/// Called at the onset.
 fn play_incident(
     trial: &Trial,
     host: &Host,
@@ -198,13 +209,6 @@ fn play_incident(
         Incident::StuckWorker => {
             signal_all(&[*server.front.workers()?.first().context("no worker")?], Signal::STOP)
         }
-        Incident::PinnedRestart => {
-            thread::sleep(RESTART_AFTER);
-            guard.start(trial, host)
-        }
-        Incident::LateStart => {
-            thread::sleep(LATE_START_AFTER);
-            guard.start(trial, host)
-        }
+        Incident::PinnedRestart | Incident::LateStart => guard.start(trial, host),
     }
 }
