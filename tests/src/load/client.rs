@@ -199,8 +199,16 @@ impl Client {
                 },
             };
             let Ok(mut connection) = opened else { return Ok(false) };
+            let is_kept = self.load.connections != Connections::OnePerRequest;
+            if let Some(shared) = connection.share().filter(|_| is_kept) {
+                pool.idle.replace(vec![shared]);
+                let outcome = connection.ask(&self.load, record).await;
+                return Ok(outcome
+                    .inspect_err(|_| pool.idle.borrow_mut().clear())
+                    .unwrap_or(false));
+            }
             match connection.ask(&self.load, record).await {
-                Ok(true) if self.load.connections != Connections::OnePerRequest => {
+                Ok(true) if is_kept => {
                     pool.idle.borrow_mut().push(connection);
                     return Ok(true);
                 }

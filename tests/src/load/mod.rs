@@ -2,6 +2,7 @@
 
 mod client;
 mod cost;
+mod http2;
 mod protocol;
 mod records;
 mod spec;

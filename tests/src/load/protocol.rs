@@ -18,6 +18,7 @@ use tokio_rustls::{
 };
 
 use super::{
+    http2::Streams,
     records::Record,
     spec::{Connections, Load, Manner, Protocol},
 };
@@ -32,7 +33,10 @@ pub static IDENTITY: LazyLock<CertifiedKey<KeyPair>> = LazyLock::new(|| {
     rcgen::generate_simple_self_signed([SERVER_NAME.into()]).expect("the name is valid")
 });
 
-static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
+static TLS: LazyLock<TlsConnector> = LazyLock::new(|| connector(b"http/1.1"));
+static TLS_FOR_HTTP2: LazyLock<TlsConnector> = LazyLock::new(|| connector(b"h2"));
+
+fn connector(application: &[u8]) -> TlsConnector {
     let mut roots = RootCertStore::empty();
     roots.add(IDENTITY.cert.der().clone()).expect("the certificate is valid");
     #[allow(deprecated, reason = "a test client needs no post-quantum key exchange")]
@@ -44,25 +48,69 @@ static TLS: LazyLock<TlsConnector> = LazyLock::new(|| {
         .with_no_client_auth();
     // Each connection stands for a new client.
     config.resumption = Resumption::disabled();
+    config.alpn_protocols = vec![application.into()];
     Arc::new(config).into()
-});
+}
 
 trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 
-pub(super) struct Connection(BufReader<Box<dyn Stream>>);
+pub(super) enum Connection {
+    Turns(Turns),
+    Streams(Streams),
+}
 
 impl Connection {
     /// Does whatever comes before the first request.
     pub(super) async fn open(stream: TcpStream, protocol: Protocol) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        let stream: Box<dyn Stream> = if protocol == Protocol::Tls {
-            let name = SERVER_NAME.try_into().map_err(io::Error::other)?;
-            // Boxed, so that requests without TLS do not carry its large state.
-            Box::new(Box::pin(TLS.connect(name, stream)).await?)
-        } else {
-            Box::new(stream)
+        let name = SERVER_NAME.try_into().map_err(io::Error::other)?;
+        // Handshakes are boxed, so that requests without them do not carry their large state.
+        let stream: Box<dyn Stream> = match protocol {
+            Protocol::Tls => Box::new(Box::pin(TLS.connect(name, stream)).await?),
+            Protocol::Http2 => Box::new(Box::pin(TLS_FOR_HTTP2.connect(name, stream)).await?),
+            _ => Box::new(stream),
         };
+        match protocol {
+            Protocol::Http2 => {
+                Box::pin(Streams::open(stream)).await.map(Self::Streams).map_err(io::Error::other)
+            }
+            _ => Turns::open(stream, protocol).await.map(Self::Turns),
+        }
+    }
+
+    /// Another handle on it, if it carries several requests at once.
+    pub(super) fn share(&self) -> Option<Self> {
+        match self {
+            Self::Turns(_) => None,
+            Self::Streams(streams) => Some(Self::Streams(streams.clone())),
+        }
+    }
+
+    /// Makes one request, and returns whether the answer was good.
+    pub(super) async fn ask(&mut self, load: &Load, record: &Record) -> io::Result<bool> {
+        match self {
+            Self::Turns(turns) => turns.ask(load, record).await,
+            Self::Streams(streams) => {
+                let url = format!("https://{SERVER_NAME}{}", target(load.manner, record));
+                Box::pin(streams.get(&url)).await.map_err(io::Error::other)
+            }
+        }
+    }
+}
+
+/// A request's path and query.
+fn target(manner: Manner, record: &Record) -> String {
+    let path = if manner == Manner::LongPoll { "poll".into() } else { record.tier.to_string() };
+    let query = record.cost.map_or(String::new(), |cost| format!("?us={}", cost.as_micros()));
+    format!("/{path}{query}")
+}
+
+/// A connection on which client and server take turns.
+pub(super) struct Turns(BufReader<Box<dyn Stream>>);
+
+impl Turns {
+    async fn open(stream: Box<dyn Stream>, protocol: Protocol) -> io::Result<Self> {
         let mut connection = Self(BufReader::with_capacity(1024, stream));
         match protocol {
             Protocol::Greeted => _ = connection.line().await?,
@@ -72,13 +120,12 @@ impl Connection {
                     return Err(io::ErrorKind::ConnectionRefused.into());
                 }
             }
-            Protocol::Http | Protocol::Tls | Protocol::Mptcp => {}
+            _ => {}
         }
         Ok(connection)
     }
 
-    /// Makes one request, and returns whether the answer was good.
-    pub(super) async fn ask(&mut self, load: &Load, record: &Record) -> io::Result<bool> {
+    async fn ask(&mut self, load: &Load, record: &Record) -> io::Result<bool> {
         let is_last = load.connections == Connections::OnePerRequest;
         if load.protocol != Protocol::Postgres {
             self.send_http(load.manner, record, is_last).await?;
@@ -123,10 +170,8 @@ impl Connection {
         record: &Record,
         is_last: bool,
     ) -> io::Result<()> {
-        let path = if manner == Manner::LongPoll { "poll".into() } else { record.tier.to_string() };
-        let query = record.cost.map_or(String::new(), |cost| format!("?us={}", cost.as_micros()));
         let close = if is_last { "Connection: close\r\n" } else { "" };
-        let head = format!("/{path}{query} HTTP/1.1\r\nHost: {SERVER_NAME}\r\n{close}");
+        let head = format!("{} HTTP/1.1\r\nHost: {SERVER_NAME}\r\n{close}", target(manner, record));
         match manner {
             Manner::Prompt | Manner::LongPoll => {
                 self.send(format!("GET {head}\r\n").as_bytes()).await

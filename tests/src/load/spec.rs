@@ -34,6 +34,8 @@ pub enum Protocol {
     Http,
     /// HTTP under TLS 1.3, with a full handshake.
     Tls,
+    /// HTTP/2 under TLS. Requests share a connection that is kept alive.
+    Http2,
     /// HTTP, after a line from the server.
     Greeted,
     /// HTTP over Multipath TCP.

@@ -7,4 +7,4 @@ pub mod threads;
 mod tree;
 
 pub use running::{Capacity, Running};
-pub use spec::{Kind, PORT, Spec};
+pub use spec::{Kind, METRICS, PORT, Spec};

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use super::{
-    spec::{Kind, PORT, Spec},
+    spec::{Kind, METRICS, PORT, Spec},
     threads::Quirk,
     tree::Tree,
 };
@@ -42,6 +42,7 @@ pub(super) fn start(spec: Spec, pair: &Pair, directory: &Path) -> Result<(Tree, 
         }
         Kind::Node => (site.node()?, None),
         Kind::Go => (site.go()?, None),
+        Kind::Http2 => (site.go_with_http2()?, None),
         Kind::Tomcat => (site.tomcat()?, None),
         Kind::Tls => (site.nginx_with_tls()?, Some(site.gunicorn(&["--bind", BACKEND])?)),
         Kind::Pgbouncer => {
@@ -92,6 +93,10 @@ impl Site<'_> {
         self.write(name, &fs::read_to_string(source("tests/fixtures/servers").join(name))?)
     }
 
+    fn write_identity(&self) -> Result<()> {
+        self.write("tls.pem", &(IDENTITY.cert.pem() + &IDENTITY.signing_key.serialize_pem()))
+    }
+
     fn prepare(&self, script: &str) -> Result<()> {
         output(self.host.command("sh").args(["-ec", script]).current_dir(self.here)).map(drop)
     }
@@ -130,7 +135,7 @@ impl Site<'_> {
     }
 
     fn nginx_with_tls(&self) -> Result<Tree> {
-        self.write("tls.pem", &(IDENTITY.cert.pem() + &IDENTITY.signing_key.serialize_pem()))?;
+        self.write_identity()?;
         let listen = "ssl; ssl_certificate tls.pem; ssl_certificate_key tls.pem";
         self.nginx(
             1,
@@ -169,6 +174,13 @@ impl Site<'_> {
         self.copy_fixture("app.go")?;
         self.prepare("go build app.go")?;
         self.run(&["./app", &format!(":{PORT}")])
+    }
+
+    fn go_with_http2(&self) -> Result<Tree> {
+        self.write_identity()?;
+        self.copy_fixture("http2.go")?;
+        self.prepare("go build http2.go")?;
+        self.run(&["./http2", &format!(":{PORT}"), METRICS, &self.workers.to_string()])
     }
 
     fn tomcat(&self) -> Result<Tree> {

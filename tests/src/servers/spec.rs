@@ -10,6 +10,8 @@ use crate::{
 };
 
 pub const PORT: u16 = 8080;
+/// Where [`Kind::Http2`] has its Prometheus page.
+pub const METRICS: &str = "127.0.0.1:9090";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -24,6 +26,8 @@ pub enum Kind {
     Node,
     /// `net/http`. It computes where the others sleep, and has no workers to count.
     Go,
+    /// `net/http` with TLS and a pool of slots, whose queue is the gauge `pool_waiting`.
+    Http2,
     Tomcat,
     /// nginx with TLS, then gunicorn.
     Tls,
@@ -50,7 +54,7 @@ impl Spec {
     pub const fn of(kind: Kind) -> Self {
         match kind {
             // Handshakes cost the client more.
-            Kind::Tls => Self { kind, workers: 10, cost: millis(100) },
+            Kind::Tls | Kind::Http2 => Self { kind, workers: 10, cost: millis(100) },
             Kind::Go => Self { kind, workers: 1, cost: millis(3) },
             _ => Self { kind, workers: 10, cost: Self::USUAL_COST },
         }
@@ -60,6 +64,7 @@ impl Spec {
     pub fn load(&self, phases: &[(Duration, [f64; 4])]) -> Load {
         let protocol = match self.kind {
             Kind::Tls => Protocol::Tls,
+            Kind::Http2 => Protocol::Http2,
             Kind::Pgbouncer => Protocol::Postgres,
             Kind::Threads(Quirk::SpeaksFirst) => Protocol::Greeted,
             Kind::Threads(Quirk::Mptcp) => Protocol::Mptcp,

@@ -22,6 +22,8 @@ pub enum Traffic {
     /// Requests cost a fiftieth until the onset.
     SlowerUpstream,
     Pooled(Connections),
+    /// An HTTP/2 connection for each tier, whose packets do not show the requests.
+    Multiplexed,
     /// In place of arrivals, kept-alive clients that ask again at once.
     BackToBack,
     /// In the background: so many a second before the onset and after it, each held so long.
@@ -49,6 +51,15 @@ pub enum Incident {
     LateStart,
 }
 
+/// A signal beyond the defaults.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Extra {
+    /// With this limit.
+    Latency(Duration),
+    /// The server's own gauge of waiting requests.
+    Scraped,
+}
+
 #[derive(Clone)]
 pub struct Case {
     pub name: String,
@@ -58,8 +69,7 @@ pub struct Case {
     pub load: f64,
     pub traffic: Traffic,
     pub incident: Incident,
-    /// The limit of the `latency` signal, which is otherwise off.
-    pub latency: Option<Duration>,
+    pub signal: Option<Extra>,
 }
 
 impl Case {
@@ -87,7 +97,7 @@ impl Case {
 
 fn overload(name: &str, server: Spec, load: f64) -> Case {
     let (traffic, incident) = (Traffic::Plain, Incident::None);
-    Case { name: name.into(), server, calm: 0.7, load, traffic, incident, latency: None }
+    Case { name: name.into(), server, calm: 0.7, load, traffic, incident, signal: None }
 }
 
 fn steady(name: &str, server: Spec, load: f64) -> Case {
@@ -98,6 +108,7 @@ const PHP: Spec = Spec::of(Kind::Php);
 const GUNICORN: Spec = Spec::of(Kind::Gunicorn);
 const NODE: Spec = Spec::of(Kind::Node);
 const GO: Spec = Spec::of(Kind::Go);
+const HTTP2: Spec = Spec::of(Kind::Http2);
 
 const SERVERS: [(&str, Spec); 7] = [
     ("php", PHP),
@@ -131,6 +142,7 @@ fn overloads() -> Vec<Case> {
         overload("php-pinned-restart", PHP, 4.0).upon(Incident::PinnedRestart),
         overload("gunicorn-collapsed", GUNICORN, 4.0).upon(Incident::LateStart),
         overload("php-collapsed", PHP, 4.0).upon(Incident::LateStart),
+        Case { signal: Some(Extra::Scraped), ..overload("http2-scraped-4x", HTTP2, 4.0) },
         overload("kept-alive-4x", NODE, 4.0).with(Traffic::Pooled(Connections::KeptAlive)),
         overload("capped-pools-4x", NODE, 4.0).with(Traffic::Pooled(Connections::KeptAliveUpTo(64))),
     ]
@@ -138,7 +150,7 @@ fn overloads() -> Vec<Case> {
 
 #[rustfmt::skip]
 fn look_alikes() -> Vec<Case> {
-    let timed = |limit, case| Case { latency: Some(limit), ..case };
+    let timed = |limit, case| Case { signal: Some(Extra::Latency(limit)), ..case };
     vec![
         steady("gunicorn-reload", GUNICORN, 0.4).upon(Incident::Reload(secs(3))),
         steady("nginx-reload", PHP, 0.6).upon(Incident::Reload(Duration::ZERO)),
@@ -157,6 +169,7 @@ fn look_alikes() -> Vec<Case> {
         steady("abandoning", PHP, 0.4).with(Traffic::Abandoning),
         steady("stuck-worker", Spec::of(Kind::PhpReusePort), 0.3).upon(Incident::StuckWorker),
         steady("stuck-port", GUNICORN, 0.5).with(Traffic::StuckPort),
+        steady("http2-blind", HTTP2, 0.6).with(Traffic::Multiplexed),
         timed(millis(250), steady("latency-long-polls", NODE, 0.5).with(Traffic::LongPolls(1.0, 1.0, secs(5)))),
         timed(secs(1), steady("latency-300ms", Spec { cost: millis(300), ..NODE }, 0.8).with(Traffic::BackToBack)),
     ]

@@ -39,6 +39,8 @@ pub struct Outcome {
     pub back_after: Option<f64>,
     /// With a daemon that starts late: from the end of the backlog that it found, until P0 is served.
     pub recovered_after: Option<f64>,
+    /// From the first traffic.
+    pub blind_after: Option<Duration>,
     pub steal: f64,
     pub notes: Vec<String>,
 }
@@ -72,6 +74,7 @@ impl Outcome {
                 .tail
                 .map(|tail| back_after(records.0.iter(), event.end..event.end + tail)),
             recovered_after: recovered_after(case, plan, timeline),
+            blind_after: timeline.blind_after(),
             steal: timeline.steal,
             notes: notes(case, plan, timeline),
         }
@@ -160,7 +163,7 @@ fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
     {
         notes.push(format!("{early} refused before the onset"));
     }
-    let reading = timeline.reading("latency", plan.event.end).filter(|_| case.latency.is_some());
+    let reading = timeline.reading("latency", plan.event.end);
     notes.extend(reading.map(|seconds| format!("`latency` reads {:.0} ms", seconds * 1e3)));
     if let Some((after, ready)) =
         recovered_after(case, plan, timeline).zip(timeline.daemon_ready_at())
@@ -168,6 +171,8 @@ fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
         let late = ready.as_secs_f64() - plan.event.start.as_secs_f64();
         notes.push(format!("started {late:.1} s late, P0 back {after:.0} ms after that backlog"));
     }
+    let blind = timeline.blind_after();
+    notes.extend(blind.map(|after| format!("`blind` after {:.1} s", after.as_secs_f64())));
     if matches!(case.traffic, Traffic::LongPolls(..) | Traffic::Slow(_)) {
         let served = background.0.iter().filter(|record| record.latency.is_some()).count();
         notes.push(format!("{served} of {} slow requests served", background.0.len()));

@@ -72,6 +72,7 @@ impl Plan {
             Incident::Pause(stall) | Incident::Reload(stall) => {
                 (secs(5).max(stall.div_f64(1.0 - case.load) + secs(1)), Duration::ZERO)
             }
+            _ if case.traffic == Traffic::Multiplexed => (secs(8), Duration::ZERO),
             _ if case.traffic == Traffic::Uneven => (secs(10), Duration::ZERO),
             _ => (secs(5), Duration::ZERO),
         };
@@ -91,6 +92,7 @@ impl Plan {
             Traffic::CostlyP3 | Traffic::CostlyP3Alone => cost.by_tier[3] *= P3_COST_FACTOR,
             Traffic::SlowerUpstream => cost.at_first = (onset, 1.0 / f64::from(UPSTREAM_SLOWDOWN)),
             Traffic::Pooled(connections) => load.connections = connections,
+            Traffic::Multiplexed => load.connections = Connections::KeptAlive,
             Traffic::BackToBack => {
                 load.connections = Connections::KeptAlive;
                 load.callers = (case.load * case.server.workers as f64).round() as usize;

@@ -1,14 +1,16 @@
 //! What shedder is held to.
 
+use lab::secs;
+
 use super::{
-    cases::{Case, Incident},
+    cases::{Case, Incident, Traffic},
     outcome::Outcome,
 };
 
 /// The targets that a run with shedder missed. `bare` is the same round's run with no shedder.
 pub fn missed(case: &Case, run: &Outcome, bare: Option<&Outcome>) -> Vec<&'static str> {
     let targets =
-        if case.is_overload() { of_overload(case, run) } else { of_look_alike(run, bare) };
+        if case.is_overload() { of_overload(case, run) } else { of_look_alike(case, run, bare) };
     targets.into_iter().filter(|(_, is_met)| !is_met).map(|(name, _)| name).collect()
 }
 
@@ -33,8 +35,11 @@ fn of_overload(case: &Case, run: &Outcome) -> Vec<(&'static str, bool)> {
     targets
 }
 
-fn of_look_alike(run: &Outcome, bare: Option<&Outcome>) -> Vec<(&'static str, bool)> {
+fn of_look_alike(case: &Case, run: &Outcome, bare: Option<&Outcome>) -> Vec<(&'static str, bool)> {
     let mut targets = vec![("refused", run.refused <= 0.1)];
+    if case.traffic == Traffic::Multiplexed {
+        targets.push(("blind", run.blind_after.is_some_and(|after| after <= secs(10))));
+    }
     // If nothing was refused, two runs differ by chance, as in which listener a connection gets.
     if let Some(bare) = bare.filter(|_| run.refused > 0.0) {
         let names = ["P0 worse", "P1 worse", "P2 worse", "P3 worse"];

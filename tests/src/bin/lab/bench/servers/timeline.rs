@@ -119,6 +119,11 @@ impl Timeline {
         signals(status).find(|each| each["name"] == signal)?["value"].as_f64()
     }
 
+    /// How long after the first traffic the daemon said that it was blind.
+    pub fn blind_after(&self) -> Option<Duration> {
+        self.steps().find(|(_, status, _)| status["blind"].is_string()).map(|(at, ..)| at + STEP)
+    }
+
     /// A line for each step.
     pub fn text(&self, event: &Range<Duration>) -> String {
         let mut lines = vec![

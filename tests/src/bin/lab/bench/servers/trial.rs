@@ -14,13 +14,13 @@ use lab::{
     host::{Host, Pair},
     millis,
     server::listen,
-    servers::{Capacity, PORT, Running},
+    servers::{Capacity, METRICS, PORT, Running},
 };
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::{
-    cases::{Case, Incident, Traffic},
+    cases::{Case, Extra, Incident, Traffic},
     outcome::Outcome,
     plan::{Plan, STUCK_PORT},
     timeline::{self, Timeline, sleep_until},
@@ -73,8 +73,15 @@ impl Trial<'_> {
         let case = self.case;
         let ports =
             if case.traffic == Traffic::StuckPort { vec![PORT, STUCK_PORT] } else { vec![PORT] };
-        let signals = case.latency.map_or(String::new(), |limit| {
-            format!("signals.latency = {{ limit = \"{}ms\" }}", limit.as_millis())
+        let signals = case.signal.map_or(String::new(), |signal| match signal {
+            Extra::Latency(limit) => {
+                format!("signals.latency = {{ limit = \"{}ms\" }}", limit.as_millis())
+            }
+            Extra::Scraped => format!(
+                "signals.app.waiting = {{ limit = {}, scrape = \"http://{METRICS}/metrics\", \
+                 metric = \"pool_waiting\" }}",
+                case.server.workers
+            ),
         });
         format!(
             "trust-dscp = [\"192.0.2.0/24\"]\n[[service]]\nname = \"web\"\nports = {ports:?}\n{signals}"
