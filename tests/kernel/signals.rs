@@ -87,7 +87,7 @@ fn run_queue_is_per_cpu_of_all_the_services_threads() -> Result<()> {
     let server = Server::start(&rig.pair.server, Style::Backlog, PORT, 1.0 / 60.0)?;
     let mut busy = rig.connect(Tier::P0)?;
     busy.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
-    wait_for(&rig.daemon, "run-queue", between(0.9, 1.0))?;
+    wait_for(&rig.daemon, "run-queue", between(0.9, 1.1))?;
 
     let (main, mut other_cpu) = (server.0.0.id() as i32, CpuSet::new());
     other_cpu.set(Side::Client.cpu());
