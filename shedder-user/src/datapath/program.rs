@@ -86,7 +86,9 @@ impl Program {
             (Gates::new(&mut ebpf)?, Counters::new(&mut ebpf)?, Samples::new(&mut ebpf)?);
         let open_tiers = OpenTiers::new(&mut ebpf, settings.keys)?;
         let rules = [take_map(&mut ebpf, ".bss.rules0")?, take_map(&mut ebpf, ".bss.rules1")?];
-        let settings_map = take_map(&mut ebpf, ".bss.settings")?;
+        let mut settings_map: Array<_, _> = take_map(&mut ebpf, ".bss.settings")?;
+        // The program's clock stands still without them, and a gate may be written before any rules.
+        settings_map.set(0, Plain(settings), 0)?;
         Ok(Loaded {
             program: Self { ebpf, rules, settings_map, settings, stagings: 0 },
             gates,
