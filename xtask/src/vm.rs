@@ -130,7 +130,7 @@ pub fn test(series: &str, tests: &Path, built: &Path) -> Result<()> {
     let initramfs = initramfs(&kernel, &release, tests, built)?;
     eprintln!("xtask: booting Linux {release}");
     let mut qemu = Command::new("timeout");
-    qemu.args("400 qemu-system-x86_64 -accel tcg -m 2048 -smp 2,maxcpus=4 -nodefaults -display none -serial stdio -no-reboot".split(' '));
+    qemu.args("900 qemu-system-x86_64 -accel tcg -m 2048 -smp 2,maxcpus=4 -nodefaults -display none -serial stdio -no-reboot".split(' '));
     // Two NICs on a hub that leads nowhere else.
     for nic in ["a", "b"] {
         qemu.args([

@@ -7,7 +7,7 @@ check() {
   sleep 3
   shedder status | tee /tmp/status
   grep -q 'eth0 attached (native)' /tmp/status && grep -q 'read for .*web.service' /tmp/status || return
-  ! grep -q unknown /tmp/status || return
+  ! grep -qE 'unknown|not timed' /tmp/status || return
   # The fortieth field of a thread's stat is its real-time priority.
   cut -d' ' -f2,40 /proc/"$(pidof shedder)"/task/*/stat | grep -qx '(tick) 1' || return
   grep -q '^VmLck:[^0-9]*[1-9]' /proc/"$(pidof shedder)"/status || return

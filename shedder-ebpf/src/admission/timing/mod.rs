@@ -9,6 +9,7 @@ use aya_ebpf::{
     programs::TcContext,
 };
 use shedder_common::{
+    opaque,
     packet::{Frame, Headers},
     timing::{self, Scope, Segment, Side},
 };
@@ -46,7 +47,8 @@ fn shedder_local(context: TcContext) -> i32 {
 fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
     let frame = SkbFrame::new(skb);
     let headers = Headers::locate(&frame).ok().filter(|headers| headers.tcp)?;
-    let ports = u32::from_be_bytes(*frame.bytes(headers.transport)?);
+    // Or the compiler would mask before swapping bytes, after which older verifiers know no bounds.
+    let ports = opaque(u32::from_be_bytes(*frame.bytes(headers.transport)?) as usize);
     let rules = crate::maps::rules()?;
     let side = senders.iter().find(|side| {
         let port = if **side == Side::Client { ports } else { ports >> 16 };
