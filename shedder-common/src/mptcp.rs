@@ -23,6 +23,8 @@ impl Mptcp {
     pub const ABSENT: Self = Self(0);
     pub const JOIN_SYN: Self = Self(1 << 8 | 12);
     pub const JOIN_SYN_ACK: Self = Self(1 << 8 | 16);
+    /// A mapping that ends its sender's data. The TCP segment's own FIN may come much later.
+    pub const DATA_FIN: Self = Self(2 << 8);
     /// There is one, and there may be another.
     const AMBIGUOUS: Self = Self(u32::MAX);
 
@@ -32,6 +34,8 @@ impl Mptcp {
         const END: u8 = 0;
         const PADDING: u8 = 1;
         const MPTCP: u8 = 30;
+        const MAPPING: u8 = 2;
+        const LAST: u8 = 0x10;
         const MAX_OPTIONS: usize = 12;
         let Some(tcp) = frame.bytes::<20>(transport) else { return Self::ABSENT };
         let (end, mut at, mut found) = (usize::from(tcp[12] >> 4) * 4, 20, Self::ABSENT);
@@ -48,7 +52,12 @@ impl Mptcp {
                 if found != Self::ABSENT {
                     break;
                 }
-                found = Self(u32::from(subtype >> 4) << 8 | len as u32);
+                let is_last = subtype >> 4 == MAPPING
+                    && frame
+                        .bytes(transport + at)
+                        .is_some_and(|&[_, _, _, flags]| flags & LAST != 0);
+                let option = Self(u32::from(subtype >> 4) << 8 | len as u32);
+                found = if is_last { Self::DATA_FIN } else { option };
             }
             at = crate::opaque(at + len) & 0x3f;
         }

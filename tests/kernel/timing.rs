@@ -76,29 +76,33 @@ fn servers_that_speak_first_are_bound_to_a_device_or_use_mptcp_are_timed() -> Re
 
 fn a_client_that_gives_up_is_told_from_a_server_that_closes() -> Result<()> {
     use RequestKind::{Answered, Closed, Forgotten, GaveUp};
-    let mut stage = Stage::new("", None)?;
-    let (listener, first) = (listen_on_both(&stage)?, asked(Tier::P1, true));
-    let waiting = |stage: &Stage| {
-        let mut ends = stage.open(&listener, false, Tier::P1)?;
+    let (mut stage, first) = (Stage::new("", None)?, asked(Tier::P2, true));
+    let waiting = |stage: &Stage, protocol| {
+        let listener = listen(socket(&stage.pair.server, protocol)?)?;
+        let client = socket(&stage.pair.client, protocol)?;
+        client.connect(&at(false, PORT).into())?;
+        let mut ends = Ends::accept(client.into(), &listener)?;
         ends.ask(GET).map(|_| ends)
     };
 
-    let mut ends = waiting(&stage)?;
-    ends.client.shutdown(Shutdown::Write)?;
-    assert_eq!(ends.server.read(&mut [0])?, 0);
-    ends.answer(OK)?;
-    assert_eq!(stage.kinds(), [first, GaveUp, Answered]);
-
-    let Ends { client, mut server } = waiting(&stage)?;
+    let Ends { client, mut server } = waiting(&stage, Protocol::TCP)?;
     SockRef::from(&client).set_linger(Some(Duration::ZERO))?;
     drop(client);
     assert!(server.read(&mut [0]).is_err());
     assert_eq!(stage.kinds(), [first, GaveUp, Forgotten]);
 
-    let Ends { mut client, server } = waiting(&stage)?;
-    drop(server);
-    assert_eq!(client.read(&mut [0])?, 0);
-    assert_eq!(stage.kinds(), [first, Closed]);
+    for protocol in [Protocol::TCP, Protocol::MPTCP] {
+        let mut ends = waiting(&stage, protocol)?;
+        ends.client.shutdown(Shutdown::Write)?;
+        assert_eq!(ends.server.read(&mut [0])?, 0);
+        ends.answer(OK)?;
+        assert_eq!(stage.kinds(), [first, GaveUp, Answered], "{protocol:?}");
+
+        let Ends { mut client, server } = waiting(&stage, protocol)?;
+        drop(server);
+        assert_eq!(client.read(&mut [0])?, 0);
+        assert_eq!(stage.kinds(), [first, Closed], "{protocol:?}");
+    }
     Ok(())
 }
 

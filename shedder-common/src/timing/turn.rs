@@ -10,6 +10,7 @@ use crate::{
     bucket,
     classify::presumed_tier,
     flow::FlowHash,
+    mptcp::Mptcp,
     packet::{ACK, FIN, RST},
     rules::{MaybeTier, Port},
     word::Nanos,
@@ -118,6 +119,14 @@ impl<M: TimingMaps> Connection<'_, M> {
         seq.wrapping_add(len).wrapping_add((flags & FIN).into())
     }
 
+    /// Whether the sender closes an MPTCP connection in the middle of a reported turn.
+    #[inline(always)]
+    fn is_data_fin(&self, details: &impl Details) -> bool {
+        self.slot.flags.get() != 0
+            && self.slot.pending.get() != 0
+            && details.mptcp() == Mptcp::DATA_FIN
+    }
+
     #[inline(always)]
     pub fn hear_client(&self, details: &impl Details) -> Option<()> {
         let Self { maps, segment, slot, .. } = *self;
@@ -135,14 +144,17 @@ impl<M: TimingMaps> Connection<'_, M> {
             self.release();
             return None;
         }
-        if self.end() == segment.seq || !is_after(self.end(), slot.client_end.get()) {
+        let is_data_fin = self.is_data_fin(details);
+        if self.end() != segment.seq && is_after(self.end(), slot.client_end.get()) {
+            slot.client_end.set(self.end());
+        } else if !is_data_fin || segment.len != 0 {
             return None;
         }
-        slot.client_end.set(self.end());
+        let closes = is_data_fin || segment.flags & FIN != 0;
         let (flags, shift) = if segment.len != 0 && slot.turn_start.get() != server_end {
             self.begin_turn(server_end)?
         } else {
-            (self.continue_turn()?, 0)
+            (self.continue_turn(closes)?, 0)
         };
         let tier = match slot.tier.get().get() {
             Some(tier) => tier,
@@ -153,7 +165,7 @@ impl<M: TimingMaps> Connection<'_, M> {
             }
         };
         slot.tier.set(MaybeTier::new(Some(tier)));
-        let closes = u16::from(segment.flags & FIN) * TimingEvent::CLOSES;
+        let closes = u16::from(closes) * TimingEvent::CLOSES;
         let crossed = u16::from(segment.ack != server_end) * TimingEvent::CROSSED;
         let event = self.event(EventKind::CLIENT, flags | closes | crossed);
         maps.emit(TimingEvent {
@@ -202,14 +214,14 @@ impl<M: TimingMaps> Connection<'_, M> {
 
     /// The flags to report a later piece of the turn with, if it is due.
     #[inline(always)]
-    fn continue_turn(&self) -> Option<u16> {
-        let Self { maps, segment, slot, .. } = *self;
+    fn continue_turn(&self, closes: bool) -> Option<u16> {
+        let Self { maps, slot, .. } = *self;
         if slot.pending.get() == 0 {
             return None;
         }
         let pieces = slot.client_pieces.get();
         if pieces == 0 {
-            if segment.flags & FIN == 0 && self.idle_millis() < PIECE_GAP_MILLIS {
+            if !closes && self.idle_millis() < PIECE_GAP_MILLIS {
                 return None;
             }
             let budget = &maps.budgets(self.port.service())?.pieces;
@@ -228,10 +240,11 @@ impl<M: TimingMaps> Connection<'_, M> {
     pub fn hear_server(&self, details: &impl Details) -> Option<()> {
         let Self { maps, segment, slot, .. } = *self;
         let is_news = self.end() != segment.seq && is_after(self.end(), slot.server_end.get());
-        let closes = segment.flags & (FIN | RST) != 0;
+        let is_data_fin = self.is_data_fin(details);
+        let closes = is_data_fin || segment.flags & (FIN | RST) != 0;
         if is_news {
             slot.server_end.set(self.end());
-        } else if segment.flags & RST == 0 {
+        } else if segment.flags & RST == 0 && !is_data_fin {
             return None;
         }
         if closes {
