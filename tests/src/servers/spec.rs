@@ -50,11 +50,12 @@ impl Spec {
     /// What a request costs most servers.
     pub const USUAL_COST: Duration = millis(50);
 
-    /// Sized for a few hundred requests a second, so that one CPU can offer ten times as many.
+    /// Sized so that one CPU can offer several times its capacity.
     pub const fn of(kind: Kind) -> Self {
         match kind {
             // Handshakes cost the client more.
-            Kind::Tls | Kind::Http2 => Self { kind, workers: 10, cost: millis(100) },
+            Kind::Tls => Self { kind, workers: 10, cost: millis(100) },
+            Kind::Http2 => Self { kind, workers: 5, cost: millis(100) },
             Kind::Go => Self { kind, workers: 1, cost: millis(3) },
             _ => Self { kind, workers: 10, cost: Self::USUAL_COST },
         }

@@ -12,6 +12,7 @@ use anyhow::{Context, Result};
 use lab::{
     daemon::{Daemon, Files, shedder},
     host::{Host, Pair},
+    load::Protocol,
     millis,
     server::listen,
     servers::{Capacity, METRICS, PORT, Running},
@@ -64,7 +65,10 @@ impl Trial<'_> {
         };
         let Capacity { rate, cpu } = self.plan.capacity;
         let peak = self.plan.peak_rate();
-        let excess = (peak - rate).max(0.0) * EXCESS_COST.as_secs_f64();
+        // Under TLS most of the work is the handshake, which comes before any queue.
+        let shakes_hands = matches!(self.plan.load.protocol, Protocol::Tls | Protocol::Http2);
+        let each = if shakes_hands { cpu / rate } else { EXCESS_COST.as_secs_f64() };
+        let excess = (peak - rate).max(0.0) * each;
         if starts_program { 1.0 } else { BASE_CPU + cpu * (peak / rate).min(1.0) + excess }
     }
 
