@@ -32,9 +32,14 @@ pub struct Meter {
     pub allowance_ns: [u32; 5],
     /// Debt beyond this is forgiven, so that a burst of P0 does not starve the others for long.
     pub max_debt_ns: u32,
+    /// Unless zero, an attempt pays only when its handshake completes, so that a flood pays nothing.
+    pub pays_on_completion: u64,
 }
 
 impl Meter {
+    pub const NONE: Self =
+        Self { cost_ns: [0; 4], allowance_ns: [0; 5], max_debt_ns: 0, pays_on_completion: 0 };
+
     /// The allowance of a tier that always gets a token.
     pub const UNLIMITED: u32 = u32::MAX;
 }
@@ -77,10 +82,19 @@ impl Gate {
         if tier != Tier::P0 && allowance != Meter::UNLIMITED && debt > allowance.into() {
             return false;
         }
-        if debt < max_debt {
+        if debt < max_debt && self.meter.pays_on_completion == 0 {
             spend(bucket, now, debt, cost);
         }
         true
+    }
+
+    /// Spends the token that a completed handshake may still owe.
+    #[inline(always)]
+    pub fn complete(&self, bucket: &Word, now: Nanos, tier: Tier) {
+        let debt = bucket.get().saturating_sub(now);
+        if self.meter.pays_on_completion != 0 && debt < self.meter.max_debt_ns.into() {
+            spend(bucket, now, debt, self.meter.cost_ns[tier.index()].into());
+        }
     }
 }
 
@@ -104,7 +118,8 @@ mod tests {
 
     #[test]
     fn p0_always_gets_a_token_and_its_debt_is_capped() {
-        let meter = Meter { cost_ns: [1000; 4], allowance_ns: [0; 5], max_debt_ns: 5000 };
+        let meter =
+            Meter { cost_ns: [1000; 4], allowance_ns: [0; 5], max_debt_ns: 5000, ..Meter::NONE };
         let (gate, bucket) = (Gate::leased(START, Tier::P3, meter), Word::default());
         assert!((0..100).all(|_| gate.admits(&bucket, START, Tier::P0, false)));
         assert!(!gate.admits(&bucket, START + 4999, Tier::P1, false));
@@ -120,7 +135,7 @@ mod tests {
         ) {
             allowance_ns.sort_by(|left, right| right.cmp(left));
             let allowance_ns = allowance_ns.map(u32::from);
-            let meter = Meter { cost_ns: [cost; 4], allowance_ns, max_debt_ns: 70_000 };
+            let meter = Meter { cost_ns: [cost; 4], allowance_ns, max_debt_ns: 70_000, ..Meter::NONE };
             let gate = Gate::leased(START, Tier::from_bits(keep), meter);
             let admitted = Tier::ALL.map(|tier| {
                 let bucket = Word::default();
@@ -133,7 +148,7 @@ mod tests {
         #[test]
         fn a_flood_gets_the_metered_rate(cost in 1000..50_000_u32, allowance in 1000..100_000_u32) {
             let meter =
-                Meter { cost_ns: [cost; 4], allowance_ns: [allowance; 5], max_debt_ns: 200_000 };
+                Meter { cost_ns: [cost; 4], allowance_ns: [allowance; 5], max_debt_ns: 200_000, ..Meter::NONE };
             let (gate, bucket) = (Gate::leased(START, Tier::P3, meter), Word::default());
             let admits = |step: &u64| gate.admits(&bucket, START + step * 500, Tier::P2, false);
             let spent = (0..=2000).filter(admits).count() as u32 * cost;

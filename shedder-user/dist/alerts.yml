@@ -20,6 +20,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.service }} cannot read {{ $labels.signal }}; `shedder status` says why."
+      - alert: ShedderBlind
+        expr: shedder_blind == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "No signal could show an overload of {{ $labels.service }}; `shedder status` has the fix."
       - alert: ShedderDetached
         expr: shedder_attached == 0 or up{job="shedder"} == 0
         for: 2m

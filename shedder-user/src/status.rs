@@ -65,6 +65,8 @@ pub struct ServiceStatus {
     pub admit_rate: Option<f64>,
     pub capacity: Option<f64>,
     pub p0_overload: bool,
+    /// Why no signal could show an overload of the traffic that is arriving.
+    pub blind: Option<String>,
     /// Where the signals are read.
     pub scope: Option<String>,
     pub signals: Vec<SignalStatus>,

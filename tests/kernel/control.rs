@@ -11,24 +11,30 @@ use lab::{
     server::{Server, Style},
     wire,
 };
+use shedder::status::ServiceStatus;
 use shedder_common::Tier;
 
-use crate::rig::{PORT, Rig, assert_has, at, tiers_connecting, web};
+use crate::rig::{PORT, Rig, assert_has, at, web};
 
 crate::tests![
     a_spike_is_shed_from_the_bottom_and_shedding_ends_with_it,
     neighbours_slow_clients_and_floods_shed_nothing,
-    a_stuck_service_does_not_shed_another,
+    an_overloaded_service_sheds_no_other_and_a_stalled_one_nothing,
     retransmitting_clients_go_behind_first_attempts,
 ];
 
 const CAPACITY: f64 = 200.0;
 
 fn a_spike_is_shed_from_the_bottom_and_shedding_ends_with_it() -> Result<()> {
-    for (style, signal) in
-        [(Style::Backlog, "queue"), (Style::Unread, "queue"), (Style::Eager, "cpu")]
-    {
-        let rig = Rig::new(&web(""), &[])?;
+    for (style, signal) in [
+        (Style::Backlog, "queue"),
+        (Style::Unread, "queue"),
+        (Style::Eager, "cpu"),
+        (Style::Eager, "slowdown"),
+    ] {
+        let others =
+            if signal == "slowdown" { "signals.cpu = false" } else { "signals.slowdown = false" };
+        let rig = Rig::new(&web(others), &[])?;
         let _server = Server::start(&rig.pair.server, style, PORT, CAPACITY)?;
         let phases = [(secs(1), mix(CAPACITY, 0.6)), (secs(6), mix(CAPACITY, 4.0))];
         let [p0, p1, _, p3] =
@@ -68,18 +74,21 @@ fn neighbours_slow_clients_and_floods_shed_nothing() -> Result<()> {
     Ok(())
 }
 
-fn a_stuck_service_does_not_shed_another() -> Result<()> {
-    let rig = Rig::new(&(web("") + "[[service]]\nname = \"well\"\nports = [81]"), &[])?;
-    let (_stuck, _well) =
-        (rig.listen(PORT)?, Server::start(&rig.pair.server, Style::Blocked, 81, 1000.0)?);
+fn an_overloaded_service_sheds_no_other_and_a_stalled_one_nothing() -> Result<()> {
+    let others =
+        "[[service]]\nname = \"well\"\nports = [81]\n[[service]]\nname = \"stalled\"\nports = [82]";
+    let rig = Rig::new(&(web("") + others), &[])?;
+    let start = |port, capacity| Server::start(&rig.pair.server, Style::Blocked, port, capacity);
+    let _servers = (start(PORT, 20.0)?, start(81, 1000.0)?, rig.listen(82)?);
     let load = |port: &u16| {
         Load::new(at(false, *port), &[(secs(5), mix(100.0, 0.7))]).run(&rig.pair.client)
     };
-    crate::rig::together(&[PORT, 81], load).into_iter().collect::<Result<Vec<_>>>()?;
-    assert_eq!((rig.tiers_connecting(), tiers_connecting(&rig.pair.client, at(false, 81))), (1, 4));
+    crate::rig::together(&[PORT, 81, 82], load).into_iter().collect::<Result<Vec<_>>>()?;
     let status = rig.daemon.status()?;
-    assert!(status.services[1].tiers.iter().all(|tier| tier.shed == 0));
-    assert_has(&status.warnings.concat(), &["service web: shedding is not lowering pressure"]);
+    let has_shed = |service: &ServiceStatus| service.tiers.iter().any(|tier| tier.shed > 0);
+    let shedding: Vec<_> = status.services.iter().map(has_shed).collect();
+    assert_eq!(shedding, [true, false, false], "{}", rig.daemon.log());
+    assert_has(&status.warnings.concat(), &["service stalled: requests wait and none is answered"]);
     Ok(())
 }
 

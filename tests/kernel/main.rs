@@ -17,6 +17,7 @@ mod replies;
 mod restarts;
 mod rig;
 mod scraping;
+mod servers;
 mod shipped;
 mod signals;
 mod sockets;
@@ -67,6 +68,7 @@ fn main() -> ExitCode {
         scraping::TESTS,
         unix_sockets::TESTS,
         control::TESTS,
+        servers::TESTS,
         refusals::TESTS,
         quotas::TESTS,
         hops::TESTS,

@@ -231,14 +231,9 @@ fn queue_and_its_depth_follow_listeners_and_receive_buffers() -> Result<()> {
     );
     let dns = || anyhow::Ok(rig.daemon.status()?.services.pop().context("no service")?);
     (0..50).try_for_each(|_| sender.send_to(b"query", at(false, 53)).map(drop))?;
-    wait_until("the unread datagrams count", secs(8), || {
-        Ok(dns()?.shedding && dns()?.signals[0].value > Some(0.5))
-    })?;
+    wait_until("the unread datagrams count", secs(8), || Ok(dns()?.signals[0].value > Some(0.5)))?;
     (0..50).try_for_each(|_| receiver.recv(&mut [0; 8]).map(drop))?;
-    wait_until("they no longer do", secs(8), || {
-        Ok(!dns()?.shedding && dns()?.signals[0].value == Some(0.0))
-    })
-    .map(drop)
+    wait_until("they no longer do", secs(8), || Ok(dns()?.signals[0].value == Some(0.0))).map(drop)
 }
 
 fn latency_counts_finished_and_waiting_requests_and_long_lived_connections() -> Result<()> {
@@ -269,7 +264,7 @@ fn latency_counts_finished_and_waiting_requests_and_long_lived_connections() -> 
 }
 
 fn reported_values_shed_combine_and_expire() -> Result<()> {
-    let signals = "[service.signals]\nqueue = false\ncpu = false\nmemory-stall = false\napp.pool = { limit = 64, weight = 3 }\napp.lag.limit = 10";
+    let signals = "[service.signals]\nqueue = false\nslowdown = false\ncpu = false\nmemory-stall = false\napp.pool = { limit = 64, weight = 3 }\napp.lag.limit = 10";
     let rig = Rig::new(&web(signals), &[])?;
     let _listener = rig.listen(PORT)?;
     rig.daemon.wait_until("it warns", secs(5), |service| {

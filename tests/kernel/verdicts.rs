@@ -182,8 +182,12 @@ fn the_bucket_gives_one_rate_however_syns_are_spread_over_cpus() -> Result<()> {
     let id = twins.ids.service("web");
     let token = 40_000_000;
     for sides in [&[Side::Server][..], &[Side::Server, Side::Client]] {
-        let meter =
-            Meter { cost_ns: [token; 4], allowance_ns: [20 * token; 5], max_debt_ns: 50 * token };
+        let meter = Meter {
+            cost_ns: [token; 4],
+            allowance_ns: [20 * token; 5],
+            max_debt_ns: 50 * token,
+            ..Meter::NONE
+        };
         std::thread::sleep(lab::millis(900));
         let (before, start) =
             (twins.kernel.counters.service(id)?.tiers[2], std::time::Instant::now());

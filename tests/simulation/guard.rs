@@ -6,7 +6,7 @@ use lab::frame::Frame;
 use shedder::{
     config::Source,
     engine::{
-        Engine, Observation,
+        Engine, Observation, QUICK_TICK, TICK,
         observation::{Connection, ConnectionState},
     },
     rules::{Ids, compile, native::NativeMaps},
@@ -24,6 +24,8 @@ pub const PORT: u16 = 8080;
 const SERVICE: ServiceId = ServiceId::from_bits(0);
 /// The kernel's coarse clock at HZ=250.
 const CLOCK_STEP: Duration = Duration::from_millis(4);
+/// At zero, a gate that was never written would be within its lease.
+const UPTIME: u64 = 1_000_000_000_000;
 /// Connection `n` comes from this address plus `n`.
 const CLIENTS: u32 = 10 << 24;
 
@@ -33,6 +35,7 @@ pub struct Guard {
     frames: [Vec<u8>; 4],
     handshakes: Vec<(Connection, Duration)>,
     probes: Vec<Connection>,
+    is_traced: bool,
 }
 
 impl Guard {
@@ -48,11 +51,12 @@ impl Guard {
             frames: Tier::ALL.map(|tier| Frame::syn(false, PORT).marked(tier).bytes()),
             handshakes: Vec::new(),
             probes: Vec::new(),
+            is_traced: std::env::var_os("SHEDDER_TRACE").is_some(),
         }
     }
 
     fn set_time(&mut self, now: f64) {
-        self.maps.set_time(nanos(now) - nanos(now) % CLOCK_STEP.as_nanos() as u64);
+        self.maps.set_time(UPTIME + nanos(now) - nanos(now) % CLOCK_STEP.as_nanos() as u64);
     }
 
     /// Whether a segment of a connection's handshake passes.
@@ -72,14 +76,15 @@ impl Guard {
         passes
     }
 
-    /// Adds what the kernel program and probes show to `seen`, and steps the engine.
+    /// Adds what the kernel program and probes show to `seen`, and steps the engine. Returns the
+    /// time to the next tick.
     pub fn tick(
         &mut self,
         now: f64,
         seen: Observation,
         look_up: impl Fn(usize) -> Option<ConnectionState>,
         outcome: &mut Outcome,
-    ) {
+    ) -> Duration {
         let handshakes = std::mem::take(&mut self.handshakes);
         let wanted = self.probes.iter().chain(handshakes.iter().map(|(connection, _)| connection));
         let probed = wanted.map(|it| (*it, look_up(it.interface as usize))).collect();
@@ -96,6 +101,13 @@ impl Guard {
         }
         let summary = self.engine.summary(Duration::from_secs_f64(now));
         outcome.p0_overload_ticks += u32::from(summary.p0_overload);
-        outcome.warnings = shedder::text::list(summary.warnings);
+        if self.is_traced {
+            let values: Vec<_> = summary.signals.iter().map(|it| it.1.clone().ok()).collect();
+            let rates =
+                [summary.rate, summary.capacity].map(|rate| rate.map(|rate| rate.0.round()));
+            println!("{now:.2} {} {rates:?} {values:.3?} {}", summary.keep, summary.cause);
+        }
+        outcome.warnings = summary.warnings;
+        if output.hurry { QUICK_TICK } else { TICK }
     }
 }

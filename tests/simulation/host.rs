@@ -11,6 +11,7 @@ use shedder::engine::{
     observation::{
         ConnectionState, CpuTotals, Endpoint, Exchange, Phase, Place, Resources, Stalls, Summed,
     },
+    request::RequestKind,
 };
 use shedder_common::packet::{ACK, SYN};
 
@@ -19,17 +20,19 @@ use crate::{
     outcome::{Outcome, Tally},
     scenario::{Queue, Scenario},
     server::{Server, nanos},
+    timing::Timing,
 };
 
 /// Rates are taken as constant for this long.
 const SLICE: f64 = 0.005;
-const LONG_POLL: f64 = 5.0;
+const INSTANT: f64 = 0.0003;
 const TICKS_PER_CPU_READING: u64 = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Work,
     LongPoll,
+    Instant,
     Flood,
 }
 
@@ -62,7 +65,7 @@ enum Event {
     Begin(usize),
     Syn(usize),
     Ack(usize),
-    PollEnds(usize),
+    Answer(usize),
     Deadline(usize),
 }
 
@@ -78,6 +81,7 @@ struct Host<'a> {
     pools: [usize; 4],
     server: Server<'a>,
     guard: Option<Guard>,
+    timing: Timing,
     outcome: Outcome,
 }
 
@@ -87,14 +91,18 @@ pub fn run(scenario: &Scenario, seed: u64) -> Outcome {
         scenario,
         random: [seed, !seed].map(fastrand::Rng::with_seed),
         now: 0.0,
-        events: [Reverse((0, Event::Tick(0))), Reverse((0, Event::Slice))].into(),
+        events: [Reverse((0, Event::Slice))].into(),
         requests: Vec::new(),
         listeners: vec![VecDeque::new(); scenario.listeners.0],
         pools: [0; 4],
         server: Server::new(scenario),
         guard: scenario.settings.map(Guard::new),
+        timing: Timing::default(),
         outcome: Outcome { by_second, ..Outcome::default() },
     };
+    // Ticks fall anywhere in a spike's start.
+    let phase = fastrand::Rng::with_seed(seed).f64() * TICK.as_secs_f64();
+    host.after(scenario.daemon_starts + phase, Event::Tick(0));
     for stall in &scenario.stalls {
         host.after(stall.start, Event::Freeze(true));
         host.after(stall.end, Event::Freeze(false));
@@ -153,9 +161,15 @@ impl Host<'_> {
                     self.ask(id, Stage::Unaccepted);
                 }
             }
-            Event::PollEnds(id) => self.answer(id),
+            Event::Answer(id) => self.answer(id),
             Event::Deadline(id) => {
                 let Request { kind, tier, stage, retries_left, .. } = self.requests[id];
+                if stage != Stage::Answered {
+                    self.timing.tell(id, self.now, RequestKind::GaveUp);
+                    if scenario.queue == Queue::BehindProxy && stage == Stage::Read {
+                        self.timing.tell(id, self.now, RequestKind::Closed);
+                    }
+                }
                 if stage != Stage::Answered && retries_left > 0 && is_running {
                     self.create(0.0, kind, tier, retries_left - 1);
                 }
@@ -164,12 +178,16 @@ impl Host<'_> {
     }
 
     fn draw_arrivals(&mut self) {
-        let Scenario { demand, long_polls, flood, capacity, retries, .. } = self.scenario;
+        let Scenario { demand, long_polls, flood, instant, capacity, retries, .. } = self.scenario;
         let work =
             demand(self.now).into_iter().enumerate().map(|(tier, it)| (Kind::Work, tier, it));
-        let others =
-            [(Kind::LongPoll, 2, long_polls(self.now)), (Kind::Flood, flood.1, flood.0(self.now))];
-        for (kind, tier, load) in work.chain(others).filter(|(.., load)| *load > 0.0) {
+        let instant = work.clone().map(|(_, tier, load)| (Kind::Instant, tier, load * instant));
+        let others = [
+            (Kind::LongPoll, 2, long_polls.0(self.now)),
+            (Kind::Flood, flood.1, flood.0(self.now)),
+        ];
+        for (kind, tier, load) in work.chain(instant).chain(others).filter(|(.., load)| *load > 0.0)
+        {
             let mut at = 0.0;
             while {
                 at -= (1.0 - self.random[0].f64()).ln() / (load * capacity);
@@ -218,6 +236,7 @@ impl Host<'_> {
         });
         self.requests[id].transmissions += 1;
         let backoff = f64::from(1 << request.transmissions);
+        self.outcome.admissions.extend(is_admitted.then_some(self.now as f32));
         if is_admitted && self.listener(id).len() < self.scenario.backlog {
             self.after(self.scenario.round_trip, Event::Ack(id));
         } else if 2.0 * backoff - 1.0 < self.scenario.deadline {
@@ -227,15 +246,20 @@ impl Host<'_> {
 
     fn ask(&mut self, id: usize, stage: Stage) {
         (self.requests[id].stage, self.requests[id].asked_at) = (stage, self.now);
+        if self.guard.is_some() && self.now >= self.scenario.daemon_starts {
+            self.timing.ask(id, self.now, self.requests[id].tier, stage == Stage::Unaccepted);
+        }
     }
 
     /// Gives the server a request on a connection that it has accepted.
     fn hand_over(&mut self, id: usize) {
         let request = &mut self.requests[id];
-        let is_read = request.kind == Kind::LongPoll || self.scenario.queue == Queue::Inside;
+        let is_read = request.kind != Kind::Work || self.scenario.queue >= Queue::Inside;
         request.stage = if is_read { Stage::Read } else { Stage::Unread };
-        if request.kind == Kind::LongPoll {
-            return self.after(LONG_POLL, Event::PollEnds(id));
+        match request.kind {
+            Kind::LongPoll => return self.after(self.scenario.long_polls.1, Event::Answer(id)),
+            Kind::Instant => return self.after(INSTANT, Event::Answer(id)),
+            Kind::Work | Kind::Flood => {}
         }
         self.server.add(id, self.scenario.draw_cost(&mut self.random[1], self.now, request.tier));
     }
@@ -260,6 +284,7 @@ impl Host<'_> {
     fn answer(&mut self, id: usize) {
         let Request { kind, tier, began, .. } = self.requests[id];
         self.requests[id].stage = Stage::Answered;
+        self.timing.tell(id, self.now, RequestKind::Answered);
         let latency = self.now - began;
         if latency <= self.scenario.deadline {
             self.pools[tier] += usize::from(self.scenario.kept_alive && kind == Kind::Work);
@@ -295,11 +320,20 @@ impl Host<'_> {
         let seen = Observation {
             endpoints: Some(Ok(self.listeners.iter().zip(1..).map(endpoint).collect())),
             resources: number.is_multiple_of(TICKS_PER_CPU_READING).then(|| self.resources()),
+            requests: Some(match self.scenario.is_timed {
+                true => Ok(self.timing.take(self.now)),
+                false => Err("it cannot attach".into()),
+            }),
             ..Observation::default()
         };
         let Some(guard) = &mut self.guard else { return };
-        guard.tick(self.now, seen, |id| socket_of(&self.requests[id], self.now), &mut self.outcome);
-        self.after(TICK.as_secs_f64(), Event::Tick(number + 1));
+        let next = guard.tick(
+            self.now,
+            seen,
+            |id| socket_of(&self.requests[id], self.now),
+            &mut self.outcome,
+        );
+        self.after(next.as_secs_f64(), Event::Tick(number + 1));
     }
 }
 

@@ -2,9 +2,11 @@
 
 mod guard;
 mod host;
-mod known_misses;
+mod look_alikes;
 mod outcome;
 mod overloads;
 mod parsers;
+mod random;
 mod scenario;
 mod server;
+mod timing;

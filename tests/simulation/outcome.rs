@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use shedder::engine::Warning;
+
 /// The requests of one tier that began in one second.
 #[derive(Clone, Default)]
 pub struct Tally {
@@ -21,7 +23,9 @@ pub struct Outcome {
     /// All that the engine announced, with the time.
     pub log: String,
     /// Its warnings at the end.
-    pub warnings: String,
+    pub warnings: Vec<Warning>,
+    /// When each connection was admitted.
+    pub admissions: Vec<f32>,
 }
 
 impl Outcome {
@@ -50,6 +54,18 @@ impl Outcome {
 
     pub fn refused_share(&self, seconds: Range<usize>) -> f64 {
         self.refused(seconds.clone()) / self.sum(seconds, 0..4, |tally| tally.offered)
+    }
+
+    /// How long after `onset` the rate of admissions, over `window`, is last a fifth off its final value.
+    pub fn settling_time(&self, onset: f64, end: f64, window: f64) -> f64 {
+        let before = |at: f64| self.admissions.partition_point(|it| f64::from(*it) < at) as f64;
+        let rate = |from: f64, to: f64| (before(to) - before(from)) / (to - from);
+        let last = rate((onset + end) / 2.0, end);
+        let starts = (0..).map(|step| onset + 0.02 * f64::from(step));
+        let off = starts
+            .take_while(|start| *start < (onset + end) / 2.0)
+            .filter(|start| (rate(*start, start + window) / last - 1.0).abs() > 0.2);
+        off.last().map_or(0.0, |start| start + 0.02 - onset)
     }
 
     pub fn p0_p99(&self, seconds: Range<usize>) -> f64 {

@@ -16,7 +16,7 @@ pub enum Cost {
 }
 
 /// Where requests wait for a worker.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Queue {
     /// In the accept queue.
     Kernel,
@@ -24,6 +24,8 @@ pub enum Queue {
     Unread,
     /// Read, and queued inside the server.
     Inside,
+    /// Likewise, behind a proxy that hangs up when the client does, while the work stays queued.
+    BehindProxy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,6 +40,9 @@ pub struct Scenario {
     pub seconds: f64,
     /// The service's settings beside the defaults; `None` for no shedder.
     pub settings: Option<&'static str>,
+    /// When the daemon starts, and whether it can time requests.
+    pub daemon_starts: f64,
+    pub is_timed: bool,
 
     /// Requests a second that the server manages at a cost factor of 1.
     pub capacity: f64,
@@ -57,8 +62,10 @@ pub struct Scenario {
 
     /// Each tier's load.
     pub demand: ByTime<[f64; 4]>,
-    /// Requests in P2 that take no worker and are answered after five seconds.
-    pub long_polls: ByTime<f64>,
+    /// Requests in P2 that take no worker, and how long each is held.
+    pub long_polls: (ByTime<f64>, f64),
+    /// For each request that takes a worker, how many more are answered at once, like static files.
+    pub instant: f64,
     /// SYNs that never complete, and their tier.
     pub flood: (ByTime<f64>, usize),
     /// Whether each tier's clients keep their connections in a pool.
@@ -86,6 +93,8 @@ impl Scenario {
         Self {
             seconds,
             settings: Some(""),
+            daemon_starts: 0.0,
+            is_timed: true,
             capacity,
             workers,
             uses_cpu: false,
@@ -98,7 +107,8 @@ impl Scenario {
             listeners: (1, f64::INFINITY),
             stalls: Vec::new(),
             demand: Box::new(move |now| at_load(if spike.contains(&now) { load } else { 0.7 })),
-            long_polls: Box::new(|_| 0.0),
+            long_polls: (Box::new(|_| 0.0), 5.0),
+            instant: 0.0,
             flood: (Box::new(|_| 0.0), 3),
             kept_alive: false,
             round_trip: 0.001,
@@ -109,6 +119,10 @@ impl Scenario {
 
     pub fn steady(capacity: f64, workers: usize, load: f64, seconds: f64) -> Self {
         Self::spike(capacity, workers, load, 0.0..f64::INFINITY, seconds)
+    }
+
+    pub fn response_time(&self) -> f64 {
+        self.workers as f64 / self.capacity
     }
 
     pub fn unprotected(self) -> Self {
@@ -126,7 +140,6 @@ impl Scenario {
             }
             Cost::Uneven => (if random.u8(..10) == 0 { 10.0 } else { 1.0 }) / 1.9,
         };
-        let mean = self.workers as f64 / self.capacity;
-        mean * spread * (self.cost_factor)(now) * self.tier_cost[tier]
+        self.response_time() * spread * (self.cost_factor)(now) * self.tier_cost[tier]
     }
 }

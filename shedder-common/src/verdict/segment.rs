@@ -31,14 +31,12 @@ pub fn segment(
         && watched_service == service
     {
         maps.count(service, |counters| counters.tiers[tier.index()].completed += 1);
-        if let Some(shared) = maps.shared(service)
-            && sample_is_due(
-                &shared.next_handshake_sample,
-                &maps.all_services().handshake_samples,
-                maps.now(),
-            )
-        {
-            report(maps, &packet.tuple, service, tier, false);
+        if let (Some(shared), Some(gate)) = (maps.shared(service), maps.gate(service)) {
+            let (now, queue) = (maps.now(), &maps.all_services().handshake_samples);
+            gate.complete(&shared.bucket, now, tier);
+            if sample_is_due(&shared.next_handshake_sample, queue, now) {
+                report(maps, &packet.tuple, service, tier, false);
+            }
         }
     }
     if features(maps) & Settings::RESPONDER != 0

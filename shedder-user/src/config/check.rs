@@ -3,7 +3,9 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use shedder_common::{
-    MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, responder::MAX_RETRY_AFTER_SECS, rules::Action,
+    MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier,
+    responder::MAX_RETRY_AFTER_SECS,
+    rules::{Action, Protocol},
 };
 use toml::Spanned;
 
@@ -106,6 +108,10 @@ fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
     ports.sort_by_key(|spec| spec.bounds().len());
     let rule =
         |rule: file::Rule| Ok(SourceRule { sources: sources(rule.sources)?, tier: rule.tier.0 });
+    let law = flags.law.or(file.law).unwrap_or(Law::Adaptive);
+    let combine = file.combine.unwrap_or(Combine::Highest);
+    let wants_slowdown = (law, combine) == (Law::Adaptive, Combine::Highest)
+        && ports.iter().any(|spec| spec.protocol != Protocol::Udp);
     Ok(Service {
         name: file.name.into_inner().0,
         ports,
@@ -124,13 +130,13 @@ fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
             Some(wait) => return Err(problem(&wait, "retry-after must be from 1s to 1h")),
         },
         dry_run: flags.dry_run || file.dry_run,
-        law: flags.law.or(file.law).unwrap_or(Law::Adaptive),
+        law,
         ladder: ladder(file.ladder)?,
-        combine: file.combine.unwrap_or(Combine::Highest),
+        combine,
         evict: file.evict.iter().map(|tier| tier.get_ref().0).collect(),
         scrapes: file.signals.scrapes()?,
         inherit: file.inherit,
-        signals: file.signals.check()?,
+        signals: file.signals.check(wants_slowdown)?,
         rules: file.rule.into_iter().map(rule).collect::<Result<_, _>>()?,
     })
 }

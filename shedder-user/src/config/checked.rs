@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use shedder_common::{Tier, rules::Action};
+use shedder_common::{
+    Tier,
+    rules::{Action, Protocol},
+};
 
 use super::{
     Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Scrape, Signal, SignalKind,
@@ -51,6 +54,10 @@ impl Service {
     /// Whether sockets on this port count towards the service's signals.
     pub fn observes(&self, tcp: bool, port: u16) -> bool {
         self.ports.iter().chain(&self.observe_ports).any(|spec| spec.covers(tcp, port))
+    }
+
+    pub fn speaks(&self, protocol: Protocol) -> bool {
+        self.ports.iter().any(|spec| spec.protocol == protocol)
     }
 
     pub fn has_signal(&self, is_wanted: impl Fn(&SignalKind) -> bool) -> bool {

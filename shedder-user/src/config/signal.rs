@@ -18,6 +18,7 @@ const MAX_APP_SIGNALS: usize = 32;
 #[derive(Clone, Debug, PartialEq)]
 pub enum SignalKind {
     Queue,
+    Slowdown,
     Cpu,
     MemoryStall,
     CpuStall,
@@ -39,11 +40,21 @@ impl SignalKind {
         }
     }
 
+    /// Whether it is read from timed requests.
+    pub fn is_timed(&self) -> bool {
+        matches!(self, Self::Slowdown | Self::Latency { .. })
+    }
+
+    /// Whether it can show a queue inside a server whose requests cannot be timed.
+    pub fn sees_inside_without_timing(&self) -> bool {
+        matches!(self, Self::App(_) | Self::InFlight | Self::Threads | Self::RunQueue)
+    }
+
     /// The limit of a signal that is on by default.
     fn default_limit(&self) -> Option<f64> {
         match self {
             Self::Queue => Some(0.020),
-            Self::Cpu => Some(1.0),
+            Self::Slowdown | Self::Cpu => Some(1.0),
             Self::MemoryStall => Some(0.20),
             _ => None,
         }
@@ -54,6 +65,7 @@ impl fmt::Display for SignalKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Queue => "queue",
+            Self::Slowdown => "slowdown",
             Self::Cpu => "cpu",
             Self::MemoryStall => "memory-stall",
             Self::CpuStall => "cpu-stall",
@@ -108,6 +120,7 @@ type Written<Limit> = Spanned<OrTable<bool, Settings<Limit>>>;
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(super) struct SignalsFile {
     queue: Option<Written<Span>>,
+    slowdown: Option<Written<Count>>,
     cpu: Option<Written<Share>>,
     memory_stall: Option<Written<Share>>,
     cpu_stall: Option<Written<Share>>,
@@ -121,7 +134,8 @@ pub(super) struct SignalsFile {
 }
 
 impl SignalsFile {
-    pub(super) fn check(self) -> Result<Vec<Signal>, Problem> {
+    /// `slowdown` is on unless named only if `wants_slowdown`.
+    pub(super) fn check(self, wants_slowdown: bool) -> Result<Vec<Signal>, Problem> {
         use SignalKind as Kind;
         let seconds = |span: &Span| span.0.as_secs_f64();
         let share = |share: &Share| share.0;
@@ -132,10 +146,12 @@ impl SignalsFile {
                 format!("more than the limit of {MAX_APP_SIGNALS} app signals"),
             ));
         }
+        let has_slowdown = wants_slowdown || self.slowdown.is_some();
         let built_in = [
             signal(Kind::Queue, self.queue, seconds),
             signal(Kind::Cpu, self.cpu, share),
             signal(Kind::MemoryStall, self.memory_stall, share),
+            signal(Kind::Slowdown, self.slowdown, count).map(|it| it.filter(|_| has_slowdown)),
             signal(Kind::CpuStall, self.cpu_stall, share),
             signal(Kind::IoStall, self.io_stall, share),
             signal(Kind::Latency { percentile: 99.0 }, self.latency, seconds),

@@ -120,6 +120,7 @@ fn service(
         admit_rate: summary.rate.map(|rate| rate.0),
         capacity: summary.capacity.map(|rate| rate.0),
         p0_overload: summary.p0_overload,
+        blind: summary.blind.as_ref().map(ToString::to_string),
         scope: scope.clone(),
         signals: signals.collect(),
         tiers: tiers.collect(),

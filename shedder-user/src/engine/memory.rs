@@ -8,7 +8,10 @@ use shedder_common::{
     gate::{LEASE, Meter},
 };
 
-use super::Gate;
+use super::{
+    Gate,
+    tuning::{PROOF_MEMORY, PerSecond, Seconds},
+};
 
 /// All zeroes are no memory.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -19,8 +22,25 @@ pub struct Memory {
     leased_at: Moment,
     keep: u32,
     meter: Meter,
-    /// What the law has learnt.
-    pub law: [f32; 32],
+    learnt: Learnt,
+}
+
+/// What has been learnt of a service. Zero is for what has not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Learnt {
+    /// The time in line with no queue, and the rate of answers.
+    pub usual_time: Seconds,
+    pub usual_rate: PerSecond,
+    /// For each tier, the sums that its cost is worked out from.
+    pub costs: [[f64; 3]; 4],
+    /// The capacity that was last measured, how long ago, and the response time then.
+    pub capacity: PerSecond,
+    pub capacity_age: Seconds,
+    pub response_time: Seconds,
+    /// The name of the signal that the law is engaged on, hashed, and the throughput that it holds to.
+    pub held_signal: u64,
+    pub held_throughput: PerSecond,
 }
 
 /// Seconds and nanoseconds.
@@ -57,20 +77,27 @@ impl Memory {
     /// Raised whenever a field changes its meaning.
     const VERSION: u32 = 1;
 
-    pub(super) fn new(now: Duration, Lease { gate, since }: Lease) -> Self {
+    pub(super) fn new(now: Duration, Lease { gate, since }: Lease, learnt: Learnt) -> Self {
         Self {
             version: Self::VERSION,
             taken_at: now.into(),
             leased_at: since.into(),
             keep: gate.keep as u32,
             meter: gate.meter,
-            law: [0.0; 32],
+            learnt,
         }
     }
 
     /// `None` if it is of another version or another clock, and so means nothing.
     pub fn age(&self, now: Duration) -> Option<Duration> {
         now.checked_sub(self.taken_at.into()).filter(|_| self.version == Self::VERSION)
+    }
+
+    /// What still holds of what was learnt. The law stays engaged only while its gate stands.
+    pub(super) fn learnt(&self, now: Duration) -> Option<Learnt> {
+        let age = self.age(now).map(|age| age.as_secs_f64()).filter(|age| *age < PROOF_MEMORY)?;
+        let held_signal = if self.lease(now).is_some() { self.learnt.held_signal } else { 0 };
+        Some(Learnt { capacity_age: self.learnt.capacity_age + age, held_signal, ..self.learnt })
     }
 
     /// The closed gate, while it stands.

@@ -4,6 +4,7 @@
 //! `estimators` make readings of what was observed, a `law` makes a decision of the readings, and
 //! every number that could have been another is in [`tuning`].
 
+mod blind;
 mod cause;
 mod estimators;
 mod eviction;
@@ -19,8 +20,10 @@ pub mod request;
 mod seeded;
 mod signals;
 pub mod tuning;
+mod vigil;
 mod warning;
 
+pub use blind::Blindness;
 pub use cause::{Authority, Cause};
 pub use known::{Known, Unknown};
 pub use memory::{Lease, Memory};
@@ -29,5 +32,5 @@ pub use output::{Event, EvictionOrder, Gate, Output, Summary};
 pub use replica::{Engine, Override};
 #[cfg(test)]
 pub(crate) use seeded::seeded;
-pub use tuning::TICK;
-pub use warning::Warning;
+pub use tuning::{QUICK_TICK, TICK};
+pub use warning::{Futility, Warning};

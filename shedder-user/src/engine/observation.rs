@@ -101,7 +101,6 @@ pub struct Exchange {
     pub bytes_received: u64,
     pub bytes_sent: u64,
     pub data_segments_in: u32,
-    pub data_segments_out: u32,
 }
 
 /// Totals from `/proc` and cgroups. A part that no signal needs is `None`.
@@ -147,15 +146,7 @@ pub struct Stalls {
 /// Counts that take time in proportion to a service's sockets or threads. Each is `None` unless needed.
 #[derive(Clone, Debug, Default)]
 pub struct Census {
-    pub connections: Option<Known<OpenConnections>>,
+    pub connections: Option<Known<f64>>,
     pub threads: Option<Known<f64>>,
     pub runnable_per_cpu: Option<Known<f64>>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct OpenConnections {
-    pub open: usize,
-    /// Those that the last census saw too, and a random sample of them.
-    pub settled: usize,
-    pub sample: Vec<Connection>,
 }

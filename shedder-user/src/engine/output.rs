@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use shedder_common::{Tier, gate::Meter};
 
-use super::{Cause, Known, Warning, observation::Connection};
+use super::{Blindness, Cause, Known, Warning, observation::Connection};
 use crate::config::{Rate, Signal, SignalKind};
 
 /// What to do after a step.
@@ -16,6 +16,8 @@ pub struct Output {
     /// Connections whose state the next observation should have.
     pub probes: Vec<Connection>,
     pub events: Vec<Event>,
+    /// A spike may be starting, and the next observation should come after a quick tick.
+    pub hurry: bool,
 }
 
 /// What the kernel program lets through.
@@ -30,7 +32,7 @@ impl Gate {
 
     /// Admits all of `keep` and the tiers above it, and nothing else.
     pub const fn keeping(keep: Tier) -> Self {
-        Self { keep, meter: Meter { cost_ns: [0; 4], allowance_ns: [0; 5], max_debt_ns: 0 } }
+        Self { keep, meter: Meter::NONE }
     }
 }
 
@@ -81,6 +83,7 @@ pub struct Summary {
     pub rate: Option<Rate>,
     pub capacity: Option<Rate>,
     pub p0_overload: bool,
+    pub blind: Option<Blindness>,
     pub signals: Vec<(Signal, Known<f64>)>,
     pub warnings: Vec<Warning>,
 }

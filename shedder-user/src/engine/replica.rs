@@ -5,13 +5,14 @@ use std::{sync::Arc, time::Duration};
 use shedder_common::{Tier, gate::LEASE};
 
 use super::{
-    Authority, Cause, Event, Gate, Known, Observation, Output, Summary, Unknown, Warning,
+    Authority, Cause, Event, Gate, Known, Observation, Output, Summary, Unknown,
     eviction::Eviction,
     law::{Decision, Law, Situation},
-    memory::{Lease, Memory},
+    memory::{Learnt, Lease, Memory},
     reading::Reading,
     signals::Signals,
-    tuning::{MARK_MEMORY, RELIEF_EXPECTED, RENEWALS_PER_LEASE},
+    tuning::RENEWALS_PER_LEASE,
+    vigil::Vigil,
 };
 use crate::config::Service;
 
@@ -48,8 +49,7 @@ pub struct Engine {
     carried: Option<Lease>,
     stance: Stance,
     leased_at: Duration,
-    /// Since when it has been shedding and still over a limit.
-    unrelieved_since: Option<Duration>,
+    vigil: Vigil,
 }
 
 impl Engine {
@@ -67,7 +67,7 @@ impl Engine {
             carried: None,
             stance: Stance::keeping(Tier::P3),
             leased_at: Duration::ZERO,
-            unrelieved_since: None,
+            vigil: Vigil::default(),
         }
     }
 
@@ -91,16 +91,24 @@ impl Engine {
     pub fn memory(&self, now: Duration) -> Memory {
         let of_law = self.carried.map_or(self.decision.gate, |carried| carried.gate);
         let is_in_force = self.stance.gate == of_law
+            && (self.carried.is_some() || self.decision.is_engaged())
             && self.authority(now) == Authority::Law
             && !self.service.dry_run;
         let gate = if is_in_force { of_law } else { Gate::OPEN };
-        Memory::new(now, Lease { gate, since: self.leased_at })
+        let mut learnt = Learnt::default();
+        self.signals.requests.remember(&mut learnt);
+        self.law.remember(&mut learnt);
+        Memory::new(now, Lease { gate, since: self.leased_at }, learnt)
     }
 
     /// Carries on from a predecessor, before the first step. The kernel must have [`Memory::lease`]
     /// already: it is not written again, so that it lapses when it would have.
     pub fn resume(&mut self, now: Duration, memory: &Memory) {
         self.carried = memory.lease(now);
+        if let Some(learnt) = memory.learnt(now) {
+            self.signals.requests.resume(&learnt);
+            self.law.resume(&learnt);
+        }
         if let Some(Lease { gate, since }) = self.carried {
             (self.stance, self.leased_at) = (Stance { gate, shedding: true }, since);
         }
@@ -110,7 +118,8 @@ impl Engine {
     fn law_has_decided(&self) -> bool {
         let is_pending = |reading: &Reading| reading.value == Err(Unknown::Pending);
         self.decision.pressure.is_some()
-            && (self.decision.gate != Gate::OPEN || !self.signals.readings().iter().any(is_pending))
+            && !self.decision.is_provisional
+            && (self.decision.is_engaged() || !self.signals.readings().iter().any(is_pending))
     }
 
     pub fn set_paused(&mut self, paused: bool) {
@@ -127,7 +136,7 @@ impl Engine {
     }
 
     pub fn step(&mut self, now: Duration, observation: &Observation) -> Output {
-        let health = self.signals.observe(now, observation);
+        let health = self.signals.observe(now, observation, self.decision.rate.is_some());
         let authority = self.authority(now);
         let situation = Situation {
             service: &self.service,
@@ -139,10 +148,12 @@ impl Engine {
         self.decision = self.law.decide(now, &situation);
         let mut output = self.enforce(now);
         output.events.splice(0..0, health);
+        output.hurry = self.decision.is_alert;
         output.probes = self.signals.probes(now);
 
-        let is_unrelieved = self.decision.strained && self.stance.shedding && !self.service.dry_run;
-        self.unrelieved_since = is_unrelieved.then(|| self.unrelieved_since.unwrap_or(now));
+        let is_refusing = self.stance.shedding && !self.service.dry_run;
+        let news = self.vigil.step(now, &self.service, &self.signals, &self.decision, is_refusing);
+        output.events.extend(news.into_iter().map(Event::Warning));
         if let Some(evictable) = observation.evictable {
             self.eviction.take_count(evictable);
         }
@@ -219,25 +230,8 @@ impl Engine {
             capacity: self.decision.capacity,
             p0_overload: self.decision.p0_overload,
             signals: readings.map(|it| (it.signal.clone(), it.value.clone())).collect(),
-            warnings: self.warnings(now),
+            warnings: [self.signals.warnings(), self.vigil.warnings().to_vec()].concat(),
+            blind: self.signals.blindness(&self.service),
         }
-    }
-
-    fn warnings(&self, now: Duration) -> Vec<Warning> {
-        let age = |at: Option<Duration>| at.map(|at| now.saturating_sub(at).as_secs_f64());
-        let is_recent = |at| age(at).is_some_and(|age| age < MARK_MEMORY);
-        let traffic = &self.signals.traffic;
-        let is_unrelieved = age(self.unrelieved_since).is_some_and(|age| age > RELIEF_EXPECTED);
-        let conditions = [
-            (self.decision.p0_overload, Warning::P0Overload),
-            (is_unrelieved && self.service.evict.is_empty(), Warning::Unrelieved),
-            (
-                is_recent(traffic.unmarked_at) && !is_recent(traffic.marked_at),
-                Warning::MarksMissing,
-            ),
-        ];
-        let mut warnings = self.signals.warnings();
-        warnings.extend(conditions.into_iter().filter_map(|(holds, it)| holds.then_some(it)));
-        warnings
     }
 }

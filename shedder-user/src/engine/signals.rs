@@ -4,9 +4,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     Event, Known, Observation, Unknown, Warning,
-    estimators::{CpuMeter, Probed, QueueMeter, Stage, StallMeter, Traffic},
-    observation::{Census, Connection, Resources},
-    reading::{Backlog, Evidence, Reading},
+    blind::{Blindness, Sight},
+    estimators::{
+        CpuMeter, Listeners, Probed, QueueMeter, RequestBook, Stage, StallMeter, Traffic,
+    },
+    observation::{Census, Connection, Endpoint, Place, Resources},
+    reading::{Evidence, Reading},
     tuning::{OBSERVATION_LIFETIME, RUN_QUEUE_WEIGHT},
 };
 use crate::config::{Service, Signal, SignalKind};
@@ -14,6 +17,10 @@ use crate::config::{Service, Signal, SignalKind};
 #[derive(Default)]
 pub struct Signals {
     pub traffic: Traffic,
+    pub requests: RequestBook,
+    listeners: Listeners,
+    stuck: Vec<Endpoint>,
+    sight: Sight,
     queue: QueueMeter,
     probed: Probed,
     cpu: CpuMeter,
@@ -25,6 +32,7 @@ pub struct Signals {
     reports: BTreeMap<String, (Known<f64>, Duration)>,
     readings: Vec<Reading>,
     observed_at: Option<Duration>,
+    is_held: bool,
 }
 
 fn fault(reading: &Reading) -> Option<&std::sync::Arc<str>> {
@@ -45,8 +53,6 @@ impl Signals {
             Reading { signal: signal.clone(), value, evidence: Evidence::Level }
         };
         self.readings = service.signals.iter().map(carried).collect();
-        self.probed.times_requests =
-            service.has_signal(|kind| matches!(kind, SignalKind::Latency { .. }));
     }
 
     pub fn report(&mut self, name: &str, value: Known<f64>, expires: Duration) {
@@ -66,9 +72,16 @@ impl Signals {
         self.probed.due(now)
     }
 
-    /// Reads every signal anew, and returns the news of their health.
-    pub fn observe(&mut self, now: Duration, observation: &Observation) -> Vec<Event> {
-        self.observed_at = Some(now);
+    /// Reads every signal anew, and returns the news of their health. `is_held` says that the
+    /// law is engaged.
+    pub fn observe(
+        &mut self,
+        now: Duration,
+        observation: &Observation,
+        is_held: bool,
+    ) -> Vec<Event> {
+        (self.observed_at, self.is_held) = (Some(now), is_held);
+        self.requests.observe(now, &observation.requests, is_held);
         self.estimate(now, observation);
         let (mut events, were_all_unknown) = (Vec::new(), self.are_all_unknown());
         let mut readings = std::mem::take(&mut self.readings);
@@ -104,10 +117,35 @@ impl Signals {
         self.readings.iter().filter_map(unknown).chain(all).collect()
     }
 
+    pub fn stuck_listeners(&self, service: &Service) -> impl Iterator<Item = Warning> {
+        let shared =
+            self.stuck.iter().map(|it| Warning::Stuck(it.place.name(service), Some(it.id)));
+        let ports = self.requests.stuck_ports().map(|port| Place::Port(port).name(service));
+        shared.chain(ports.map(|name| Warning::Stuck(name, None)))
+    }
+
+    pub fn blindness(&self, service: &Service) -> Option<Blindness> {
+        self.sight.blindness(service, &self.readings, &self.requests)
+    }
+
+    /// The endpoints that are not stuck.
+    fn working(&mut self, now: Duration, endpoints: &Known<Vec<Endpoint>>) -> Known<Vec<Endpoint>> {
+        let (mut working, stuck) = self.listeners.sort(now, endpoints.as_deref().unwrap_or(&[]));
+        self.stuck = stuck;
+        for port in self.requests.stuck_ports() {
+            working.retain(|endpoint| !endpoint.tcp || endpoint.place != Place::Port(port));
+        }
+        endpoints.as_ref().map(|_| working).map_err(Clone::clone)
+    }
+
     fn estimate(&mut self, now: Duration, observation: &Observation) {
-        self.traffic.observe(now, &observation.counters, self.queue.is_overflowing());
+        let endpoints = observation.endpoints.as_ref().map(|all| self.working(now, all));
+        let listed = endpoints.as_ref().and_then(|it| it.as_deref().ok()).unwrap_or(&[]);
+        let is_overflowing = self.queue.is_overflowing(listed);
+        self.traffic.observe(now, &observation.counters, self.requests.timed(), is_overflowing);
+        self.sight.observe(&self.traffic);
         self.queue.note_arrivals(now, &self.traffic);
-        if let Some(endpoints) = &observation.endpoints {
+        if let Some(endpoints) = &endpoints {
             self.queue.observe(now, endpoints);
         }
         if let Some(Resources { read_at, cpu, memory_stall, cpu_stall, io_stall }) =
@@ -119,20 +157,17 @@ impl Signals {
             self.io_stall.observe(*read_at, io_stall);
         }
         if let Some(census) = &observation.census {
-            self.take_census(now, census.clone());
+            self.take_census(census.clone());
         }
         if self.queue.reading().is_ok() {
-            self.probed.add_new(&observation.handshakes, self.traffic.arrivals);
+            self.probed.add_new(&observation.handshakes, self.traffic.work.arrived);
             self.probed.update(now, &observation.probed);
         } else {
-            self.probed.forget();
+            self.probed = Probed::default();
         }
     }
 
-    fn take_census(&mut self, now: Duration, mut census: Census) {
-        if let Some(Ok(connections)) = &census.connections {
-            self.probed.replace_settled(now, &connections.sample, connections.settled);
-        }
+    fn take_census(&mut self, mut census: Census) {
         if let (Some(Ok(new)), Some(Ok(old))) =
             (&mut census.runnable_per_cpu, &self.census.runnable_per_cpu)
         {
@@ -142,8 +177,14 @@ impl Signals {
     }
 
     fn read(&self, now: Duration, signal: &Signal) -> Known<(f64, Evidence)> {
-        let resource = |value, exhausted| {
-            let (unanswered, wait) = self.probed.waiting(now, Stage::Unanswered);
+        let resource = |value, mut exhausted: bool| {
+            let (unanswered, wait) = if self.requests.sees_requests() {
+                exhausted &= self.is_held || self.requests.is_slowed();
+                self.requests.unanswered(self.is_held)
+            } else {
+                let (unanswered, wait) = self.probed.waiting(now, Stage::Unanswered);
+                (unanswered, wait.as_secs_f64())
+            };
             (value, Evidence::Resource { exhausted, unanswered, wait })
         };
         let level = |value| (value, Evidence::Level);
@@ -151,12 +192,16 @@ impl Signals {
         Ok(match &signal.kind {
             SignalKind::Queue => self.probed.add_unread(now, self.queue.reading()?),
             SignalKind::QueueDepth => {
-                self.queue.reading().map(|queue| (queue.depth, Evidence::Depth(queue.backlog)))?
+                let queue = self.queue.reading()?;
+                (queue.depth, Evidence::Depth(queue.backlog, queue.wait.as_secs_f64()))
+            }
+            SignalKind::Slowdown => {
+                let (slowdown, line, progress) = self.requests.slowdown()?;
+                (slowdown, Evidence::Line(line, progress))
             }
             SignalKind::Latency { percentile } => {
-                self.queue.reading()?;
-                let (latency, len) = self.probed.latency(now, *percentile);
-                (latency.as_secs_f64(), Evidence::Latency(Backlog { len, ..Backlog::default() }))
+                let (_, line, progress) = self.requests.slowdown()?;
+                (self.requests.latency(*percentile), Evidence::Latency(line, progress))
             }
             SignalKind::Cpu => {
                 resource(self.cpu.share()?, self.cpu.is_exhausted_by_service(signal.limit))
@@ -170,10 +215,7 @@ impl Signals {
             }
             SignalKind::CpuStall => level(self.cpu_stall.share()?),
             SignalKind::IoStall => level(self.io_stall.share()?),
-            SignalKind::InFlight => {
-                let connections = self.census.connections.as_ref().ok_or(Unknown::Pending)?;
-                level(connections.as_ref().map_err(Clone::clone)?.open as f64)
-            }
+            SignalKind::InFlight => level(counted(&self.census.connections)?),
             SignalKind::RunQueue => level(counted(&self.census.runnable_per_cpu)?),
             SignalKind::Threads => level(counted(&self.census.threads)?),
             SignalKind::App(name) => match self.reports.get(name) {

@@ -27,11 +27,26 @@ macro_rules! tunables {
 }
 
 pub const TICK: Duration = Duration::from_millis(TICK_MILLIS as u64);
+pub const QUICK_TICK: Duration = Duration::from_millis(QUICK_TICK_MILLIS as u64);
+
+/// The time in line that the law holds a service to, if a request takes `usual` with no queue.
+pub fn held_time(usual: Seconds) -> Seconds {
+    HELD_TIMES * usual + HELD_WAIT
+}
+
+/// The time in line at which `slowdown` reads 1. The aim is half of that, as for `queue`.
+pub fn slow_time(usual: Seconds) -> Seconds {
+    held_time(usual) / AIM_SHARE
+}
 
 // The loop.
 tunables! {
     /// A tenfold spike queues nine ticks of work in each tick; shorter ticks cost the daemon CPU.
     TICK_MILLIS: Count = 20 in 10..=50;
+    /// The tick while a spike may be starting,
+    QUICK_TICK_MILLIS: Count = 4 in 2..=10;
+    /// which is for this long at most. Within it a spike is told from a rise, or ticks matter no more.
+    ALERT_TIME: Seconds = 0.2 in 0.1..=1.0;
     /// A closed gate must outlast a few late ticks.
     RENEWALS_PER_LEASE: Times = 4.0 in 2.0..=10.0;
     /// After this long with no observation, the law's decision is void.
@@ -42,14 +57,28 @@ tunables! {
     RELIEF_EXPECTED: Seconds = 3.0 in 2.0..=30.0;
     /// How long a mark, or the lack of one, is remembered. Marked traffic may be rare.
     MARK_MEMORY: Seconds = 600.0 in 60.0..=3600.0;
+    /// A warning that comes back within this long is not logged again.
+    WARNING_PAUSE: Seconds = 60.0 in 10.0..=600.0;
+    /// Traffic must go unseen for this long before a service is called blind,
+    BLIND_AFTER: Seconds = 3.0 in 1.0..=5.0;
+    /// with this many connections if none has a request, which health checks alone do not reach.
+    BLIND_CONNECTIONS: Requests = 60.0 in 20.0..=500.0;
+    /// With more of its traffic multiplexed than this, the rest does not show a service's load.
+    MULTIPLEXED_SHARE: Share = 0.5 in 0.2..=0.9;
 }
 
 // Demand.
 tunables! {
     /// Short enough to follow a spike.
     DEMAND_MEMORY: Seconds = 0.3 in 0.1..=1.0;
-    /// Long enough to see past chance.
-    STEADY_MEMORY: Seconds = 1.0 in 0.5..=5.0;
+    /// In a slow service demand is sparse, and is averaged over this many response times.
+    DEMAND_MEMORY_RESPONSES: Times = 4.0 in 1.0..=10.0;
+    /// Arrivals this far from what was expected are a change, and replace the average,
+    CHANGE_SIGMAS: Sigmas = 4.0 in 3.0..=6.0;
+    /// unless the difference is under this share, which the average follows well enough.
+    CHANGE_TOLERANCE: Share = 0.4 in 0.1..=0.6;
+    /// The mix of tiers, ports and instant answers is averaged over this long.
+    MIX_MEMORY: Seconds = 0.5 in 0.2..=2.0;
     /// Handshakes that it takes to know what share of them completes.
     COMPLETION_SAMPLE: Requests = 30.0 in 10.0..=100.0;
     /// That share is averaged over this long, to follow a flood's start.
@@ -90,14 +119,68 @@ tunables! {
     PASSERS: Count = 5 in 3..=15;
     /// How much less readily two probed connections merge if they are at different stages.
     UNLIKE_MERGE_COST: Times = 4.0 in 1.0..=16.0;
-    /// A served connection younger than this may ask again before a census finds it.
-    SETTLED_AGE: Seconds = 0.5 in 0.25..=2.0;
-    /// Connections that have asked nothing for this long are idle, and are probed less often.
-    IDLE_AFTER: Seconds = 1.0 in 0.5..=5.0;
-    /// They are probed this often within their idle time. A request is still timed from its arrival.
-    PROBES_PER_IDLE_TIME: Times = 4.0 in 2.0..=16.0;
-    /// But at least this often, so that a request on one is not missed for long.
-    LONGEST_PROBE_GAP: Seconds = 1.0 in 0.1..=2.0;
+}
+
+// Timed requests.
+tunables! {
+    /// Ports with a line of their own. Further ones share the last.
+    MAX_LINES: Count = 8 in 2..=32;
+    /// Later requests that must be answered before those they passed leave the line. Fewer may be chance.
+    OVERTAKERS: Requests = 2.2 in 1.5..=8.0;
+    /// They must be this much of the usual answers, or of those that arrived with them.
+    PROMPT_SHARE: Share = 0.35 in 0.1..=0.5;
+    /// An answer sooner than this may not have stood in line at all,
+    INSTANT: Seconds = 0.003 in 0.001..=0.01;
+    /// if the slower ones take this many times as long,
+    INSTANT_RATIO: Times = 6.0 in 4.0..=16.0;
+    /// and are this much of all answers,
+    SLOW_SHARE: Share = 0.05 in 0.01..=0.2;
+    /// among this many,
+    KINDS_SAMPLE: Requests = 500.0 in 100.0..=5000.0;
+    /// not counting those that take this long, which may be long polls.
+    LONG_POLL: Seconds = 1.0 in 0.5..=5.0;
+    /// A request whose pieces come over longer than this waits for its client, not for the server.
+    UPLOAD_TIME: Seconds = 0.05 in 0.01..=0.2;
+    /// The time in line to aim for is this many usual ones, which keeps every worker busy,
+    HELD_TIMES: Times = 1.5 in 1.2..=2.0;
+    /// and this much more, since nothing can be steered faster than a tick.
+    HELD_WAIT: Seconds = 0.01 in 0.005..=0.025;
+    /// A request is late once it has waited this much of the way from the usual time to that.
+    LATE_SHARE: Share = 0.5 in 0.3..=1.0;
+    /// The time in line at which `slowdown` reads 1 while nothing is usual yet.
+    SLOW_WITHOUT_USUAL: Seconds = 1.0 in 0.5..=10.0;
+    /// What is usual is learnt from periods of at least this long,
+    USUAL_PERIOD: Seconds = 0.25 in 0.1..=1.0;
+    /// and this many requests.
+    USUAL_SAMPLE: Requests = 8.0 in 4.0..=32.0;
+    /// The usual time is the lower quartile of this many, so that a long backlog does not become it.
+    USUAL_PERIODS: Count = 240 in 40..=1000;
+    /// The usual rate of answers follows the load over this long,
+    USUAL_RATE_MEMORY: Seconds = 2.0 in 1.0..=10.0;
+    /// and the spread of their times, which takes more to measure, over this long.
+    USUAL_SPREAD_MEMORY: Seconds = 20.0 in 5.0..=120.0;
+    /// The squared variation of costs until it is measured: that of exponential ones.
+    ASSUMED_UNEVENNESS: Times = 1.0 in 0.0..=2.0;
+    /// The most that counts. Beyond it a few stragglers would put off every decision.
+    GREATEST_UNEVENNESS: Times = 3.0 in 1.0..=10.0;
+    /// A tier's cost is averaged over this many requests,
+    COST_SAMPLE: Requests = 200.0 in 50.0..=1000.0;
+    /// known after this many,
+    LEAST_COST_SAMPLE: Requests = 5.0 in 3.0..=20.0;
+    /// and taken this much nearer to the others' than it seems.
+    COST_SIGMAS: Sigmas = 2.0 in 1.0..=4.0;
+    /// A smaller ratio of costs is left to the control loop.
+    TELLING_COST: Times = 1.5 in 1.2..=3.0;
+    /// The highest ratio charged. What takes longer is a long poll.
+    GREATEST_COST: Times = 16.0 in 4.0..=64.0;
+    /// How requests slow each other down is learnt from this many,
+    CROWDING_SAMPLE: Requests = 2000.0 in 500.0..=10000.0;
+    /// and counts once it is this certain, and half as certain from each to the next.
+    CROWDING_SIGMAS: Sigmas = 5.0 in 4.0..=8.0;
+    /// A listener that gets nowhere for this long, while others do, is stuck,
+    STUCK_AFTER: Seconds = 0.5 in 0.2..=0.9;
+    /// if its queue is this many times the shortest on its port.
+    STUCK_RATIO: Times = 4.0 in 2.0..=16.0;
     /// How long a finished request counts in the `latency` percentile.
     LATENCY_WINDOW: Seconds = 1.0 in 0.5..=10.0;
     /// The most that do, which bounds the sort.
@@ -114,38 +197,87 @@ tunables! {
 tunables! {
     /// A backlog shorter than this is chance, however long it waits.
     LEAST_BACKLOG: Requests = 4.0 in 2.0..=16.0;
-    /// By how much arrivals must exceed capacity to count as a surge.
+    /// How far back a backlog is judged: long enough to see a slow service a fifth over capacity.
+    HISTORY: Seconds = 30.0 in 15.0..=120.0;
+    /// Its totals are kept at intervals of up to this share of their age.
+    HISTORY_STEP: Share = 0.3 in 0.1..=0.5;
+    /// By how much demand must exceed throughput, for it not to be chance. It is tested on every tick.
     SURGE_SIGMAS: Sigmas = 4.0 in 3.0..=6.0;
-    /// A surge must also have queued this much more than is aimed for.
-    SURGE_WAIT: Seconds = 0.05 in 0.02..=0.2;
-    /// How long over a limit counts as overload without a surge. A short stall ends sooner.
-    PATIENCE: Seconds = 1.0 in 0.5..=5.0;
+    /// An excess of this many even requests is no chance either: a queue at 90% load gets that long
+    /// once in three thousand times.
+    TELLING_BACKLOG: Requests = 40.0 in 16.0..=128.0;
+    /// Each half of a window must have this share of the excess, so that a stall or a burst is none.
+    HALF_SHARE: Share = 0.2 in 0.1..=0.4;
+    /// Answers that it takes to show that a service is working steadily.
+    STEADY_SAMPLE: Requests = 8.0 in 4.0..=32.0;
+    /// Two counts are alike if they differ by less than this,
+    STEADY_SIGMAS: Sigmas = 2.0 in 1.0..=3.0;
+    /// or than this share of their sum.
+    STEADY_SHARE: Share = 0.15 in 0.05..=0.3;
+    /// Demand this many times what the service delivers and ever has is a spike, whatever else is wrong,
+    SPIKE: Times = 2.0 in 1.5..=4.0;
+    /// once this many answers have come late or not at all,
+    MISSING_ANSWERS: Requests = 12.0 in 8.0..=24.0;
+    /// or half as many at this many times.
+    STEEP_SPIKE: Times = 5.0 in 4.0..=8.0;
+    /// Demand must be this many times proven throughput to be a surge, since that is an underestimate.
+    SURGE: Times = 1.2 in 1.1..=1.5;
+    /// A surge must have queued this much work. Less does no harm.
+    SURGE_WAIT: Seconds = 0.12 in 0.05..=0.3;
+    /// With no surge, a backlog must grow for this long, which a hiccup of the host does not last,
+    PATIENCE: Seconds = 1.0 in 0.5..=3.0;
+    /// and for this many response times,
+    PATIENCE_RESPONSES: Times = 3.0 in 2.0..=10.0;
+    /// and hold this much work, at which clients are soon lost,
+    HARMFUL_WAIT: Seconds = 0.4 in 0.2..=1.0;
+    /// or have grown for this long.
+    LONG_PATIENCE: Seconds = 4.0 in 2.0..=10.0;
+    /// A queue that does not grow must stand for this long,
+    STANDING_PATIENCE: Seconds = 1.5 in 1.0..=5.0;
+    /// with demand at this much of throughput,
+    STANDING_SHARE: Share = 0.97 in 0.95..=1.0;
+    /// and after a stall for this many requests, which tell that share from nine tenths.
+    DRAIN_SAMPLE: Requests = 4000.0 in 2000.0..=20000.0;
+    /// A backlog of which nothing is served for this long is stalled,
+    STALL: Seconds = 0.3 in 0.1..=1.0;
+    /// or for this many response times.
+    STALL_RESPONSES: Times = 3.0 in 2.0..=10.0;
+    /// A stall longer than any pause or reload may be a server that works only for clients who left,
+    LONGEST_STALL: Seconds = 12.0 in 6.0..=14.0;
+    /// if this many give up for each that is answered.
+    COLLAPSE_RATIO: Times = 8.0 in 4.0..=32.0;
+    /// Throughput counts as proven this far below what was measured,
+    PROOF_SIGMAS: Sigmas = 2.0 in 1.0..=4.0;
+    /// and fades over this long, so that a lull does not make the usual load a surge.
+    PROOF_MEMORY: Seconds = 120.0 in 30.0..=3600.0;
     /// How much faster patience returns than it runs out. A brief dip must not reset it.
     PATIENCE_RECOVERY: Times = 2.0 in 1.0..=10.0;
     /// The patience for a signal with no backlog to tell a surge by.
     LEVEL_PATIENCE: Seconds = 0.2 in 0.1..=1.0;
-    /// Chance makes short backlogs in a slow service, so a standing one must be this long,
-    TELLING_BACKLOG: Requests = 32.0 in 16.0..=256.0;
-    /// or take this long to drain,
-    TELLING_WAIT: Seconds = 0.5 in 0.2..=2.0;
-    /// or have lasted this long.
-    TELLING_AGE: Seconds = 5.0 in 2.0..=30.0;
-    /// Old ticks of a backlog fade, or one that never empties would dilute every surge.
-    EPISODE_MEMORY: Seconds = 2.0 in 1.0..=10.0;
-    /// The backlog's trend is averaged over this long, to see past single ticks.
-    TREND_MEMORY: Seconds = 0.2 in 0.1..=1.0;
-    /// A backlog that its trend empties within this long needs no help.
-    DRAINS_WITHIN: Seconds = 3.0 in 1.0..=10.0;
-    /// Nor does one whose service is asked for less than this much of what it delivers.
-    DRAINING_DEMAND: Share = 0.85 in 0.5..=1.0;
     /// Demand within this much of proven throughput fits, and needs no metering.
     FITTING_DEMAND: Share = 0.9 in 0.7..=1.0;
-    /// Throughput is trusted for between one and two of these after it was last seen.
+    /// While engaged, throughput is trusted for between one and two of these after it was last seen.
     PROOF_LIFETIME: Seconds = 1.0 in 0.5..=10.0;
+    /// How long after a restart demand is known well enough to take over from the old gate.
+    RESUME_TIME: Seconds = 0.15 in 0.1..=0.5;
     /// How long within the limit with nothing refused before the law lets go.
     RELEASE_AFTER: Seconds = 1.0 in 0.5..=2.0;
     /// Refusals at a rate this far above demand are a chance burst's, and do not keep it engaged.
     BINDING_RATE: Times = 2.0 in 1.2..=4.0;
+    /// Admitting less than this much of the best throughput is a deep cut, whose effect must show
+    DEEP_CUT: Share = 0.6 in 0.4..=0.7;
+    /// within this long,
+    EFFECT_TIME: Seconds = 0.4 in 0.2..=2.0;
+    /// or for any cut, and where requests are not timed, within this long,
+    LONG_EFFECT_TIME: Seconds = 2.0 in 1.5..=10.0;
+    /// as a change of this share.
+    STILL_SHARE: Share = 0.1 in 0.05..=0.3;
+    /// If it does not, and throughput falls to this much of the best, requests have become slower
+    FALLEN_SHARE: Share = 0.75 in 0.6..=0.9;
+    /// by themselves. That is assumed for about this long.
+    REBASE_MEMORY: Seconds = 60.0 in 10.0..=600.0;
+    /// Whether answers have become late is judged over this long, like the CPU's last interval.
+    LATENESS_MEMORY: Seconds = 0.1 in 0.05..=0.5;
     /// How much longer than usual requests wait before an exhausted resource is overload.
     RESOURCE_WAIT: Seconds = 0.1 in 0.05..=0.5;
     /// The usual wait is learnt over this long,
@@ -166,15 +298,31 @@ tunables! {
     HORIZON: Seconds = 0.25 in 0.1..=1.0;
     /// And at least this many of the waits aimed for, which delay the effect likewise.
     HORIZON_WAITS: Times = 2.0 in 1.5..=5.0;
-    /// The time over which tiers that fit help to work off a deep backlog: slowly, to spare them.
-    ASSURED_HORIZON: Seconds = 3.0 in 1.0..=10.0;
+    /// As it engages, the law cuts hard for this long, to work off what the spike has queued.
+    FIRST_CUT: Seconds = 0.18 in 0.1..=1.0;
+    /// After that it cuts by this much of capacity at most, so that the rate is steady,
+    GENTLE_CUT: Share = 0.14 in 0.1..=0.5;
+    /// if what is left takes no longer than this to drain. A deeper backlog is worked off at once.
+    GENTLE_WAIT: Seconds = 0.22 in 0.0..=0.3;
+    /// Tiers that fit are spared while the backlog takes no longer than this to drain,
+    BEARABLE_WAIT: Seconds = 0.7 in 0.3..=2.0;
+    /// or than this many response times,
+    BEARABLE_RESPONSES: Times = 7.0 in 3.0..=20.0;
+    /// and then help to work it off over this many horizons.
+    ASSURED_HORIZONS: Times = 4.0 in 2.0..=12.0;
     /// Capacity is averaged over this many departures, for an error of a tenth,
     CAPACITY_SAMPLE: Requests = 100.0 in 25.0..=400.0;
     /// but over no less than this, which is a few of the scheduler's hiccups,
     SHORTEST_MEMORY: Seconds = 0.25 in 0.1..=0.5;
     /// and no more than this, to follow a change of cost.
     LONGEST_MEMORY: Seconds = 0.6 in 0.5..=2.0;
-    /// The same where there is no backlog to count by, or the count is in doubt.
+    /// The estimate that the law engages with counts for this long's measurement.
+    FIRST_MEMORY: Seconds = 0.1 in 0.05..=0.25;
+    /// In a slow service it may be this many response times.
+    MEMORY_RESPONSES: Times = 5.0 in 2.0..=10.0;
+    /// The same while nothing is served: that may be a stall, which says nothing of capacity.
+    STALLED_MEMORY: Seconds = 2.0 in 1.0..=10.0;
+    /// The same where there is no backlog to count by.
     LEVEL_MEMORY: Seconds = 0.5 in 0.2..=2.0;
     /// With this much of the aim queued, the service is the bottleneck and its rate is its capacity.
     BUSY_FILL: Share = 0.3 in 0.1..=0.8;
@@ -210,6 +358,30 @@ tunables! {
     ON_TARGET: Share = 0.5 in 0.2..=0.8;
     /// and to no nearer than this to none or all of the limit.
     LATENCY_MARGIN: Share = 0.05 in 0.01..=0.2;
+}
+
+// The adaptive law: the ceiling.
+tunables! {
+    /// The ceiling is this many times the capacity that was measured, and the proven throughput,
+    CEILING_MARGIN: Times = 2.0 in 1.5..=4.0;
+    /// or this many times a bound from calm traffic, which errs on the high side already.
+    BOUND_MARGIN: Times = 1.25 in 1.1..=2.0;
+    /// If only an accept queue bounds that, it also leaves room for the load to rise this many times.
+    CEILING_RISE: Times = 12.0 in 10.0..=30.0;
+    /// This much work may arrive at once, which is half of what clients commonly wait,
+    CEILING_BURST: Seconds = 0.5 in 0.2..=0.6;
+    /// or this many response times' worth,
+    CEILING_RESPONSES: Times = 4.0 in 2.0..=6.0;
+    /// or this many requests,
+    LEAST_BURST: Requests = 32.0 in 16.0..=64.0;
+    /// and this share more for each tier above P3.
+    CEILING_LEAD: Share = 0.12 in 0.05..=0.5;
+    /// How long a measured capacity is trusted.
+    CAPACITY_LIFETIME: Seconds = 3600.0 in 60.0..=86400.0;
+    /// A queue seen for this share of the time bounds capacity,
+    BUSY_SHARE: Share = 0.05 in 0.02..=0.3;
+    /// if that adds up to this long.
+    BUSY_TIME: Seconds = 0.2 in 0.1..=2.0;
 }
 
 // The adaptive law: spending the rate.

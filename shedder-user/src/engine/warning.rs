@@ -2,7 +2,16 @@
 
 use std::{fmt, sync::Arc};
 
+use super::blind::Blindness;
 use crate::config::SignalKind;
+
+/// Why refusing did not help.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Futility {
+    Stalled,
+    NoFaster,
+    OpenConnections,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Warning {
@@ -10,13 +19,40 @@ pub enum Warning {
     AllUnknown,
     P0Overload,
     Unrelieved,
+    LetGo(Futility),
+    Stalled,
+    LatencyOutOfReach,
+    /// A listener, by where it listens, and the inode of its socket if others do so too.
+    Stuck(String, Option<u32>),
+    Blind(Blindness),
     MarksMissing,
 }
 
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+        let text = match self {
             Self::SignalUnknown(kind, why) => return write!(f, "signal {kind} is unknown: {why}"),
+            Self::Blind(why) => return write!(f, "blind: {why}"),
+            Self::Stuck(place, inode) => {
+                write!(f, "the listener on {place}")?;
+                inode.map_or(Ok(()), |inode| write!(f, " with socket inode {inode}"))?;
+                " is stuck while the others work, which refusing would not help; `ss -lpe` shows its process"
+            }
+            Self::Stalled => {
+                "requests wait and none is answered; that is a stall and no overload, so nothing is refused"
+            }
+            Self::LetGo(Futility::Stalled) => {
+                "stopped shedding, since the server answers nothing however little is admitted; look at the server and what it waits for"
+            }
+            Self::LetGo(Futility::NoFaster) => {
+                "stopped shedding, since it did not shorten the wait; look for load that does not come through the protected ports"
+            }
+            Self::LetGo(Futility::OpenConnections) => {
+                "stopped shedding, since the load comes over connections that are already open; set `evict`"
+            }
+            Self::LatencyOutOfReach => {
+                "latency is over its limit although requests do not queue, so shedding would not meet it; raise the limit, or lower `percentile` below the share of long polls"
+            }
             Self::AllUnknown => "every signal is unknown, so everything is admitted",
             Self::P0Overload => {
                 "P0 alone is more than the service can take, and P0 is never shed; add capacity or a quota"
@@ -27,6 +63,7 @@ impl fmt::Display for Warning {
             Self::MarksMissing => {
                 "sources are trusted but nothing from them arrives marked; something on the path may be clearing DSCP"
             }
-        })
+        };
+        f.write_str(text)
     }
 }

@@ -6,16 +6,11 @@ use super::Finding;
 use crate::{
     config::{Service, SignalKind},
     discovery::{ServiceScope, SocketTables},
-    engine::{
-        Known,
-        observation::{Census, OpenConnections},
-    },
+    engine::{Known, observation::Census},
     procfs::{Roots, parse, process, read},
     sockets::Socket,
 };
 
-/// Long-lived connections whose requests are timed.
-const SAMPLE: usize = 32;
 /// Connections remembered from one census to the next.
 const MAX_REMEMBERED: usize = 1 << 16;
 
@@ -39,31 +34,21 @@ struct Tally<'a> {
     scope: &'a ServiceScope,
     earlier: HashSet<u64>,
     seen: &'a mut HashSet<u64>,
-    connections: OpenConnections,
+    connections: usize,
     local_end: Option<SocketAddr>,
 }
 
 impl Tally<'_> {
     /// Returns whether the last census saw it too.
     fn count(&mut self, socket: &Socket) -> bool {
-        let OpenConnections { open, settled, sample } = &mut self.connections;
-        *open += 1;
+        self.connections += 1;
         if !socket.id.peer().ip().is_loopback() {
             self.local_end = Some(socket.id.local());
         }
         if self.seen.len() < MAX_REMEMBERED {
             self.seen.insert(socket.id.cookie());
         }
-        if !self.earlier.contains(&socket.id.cookie()) {
-            return false;
-        }
-        *settled += 1;
-        if sample.len() < SAMPLE {
-            sample.push(socket.id.into());
-        } else if let Some(replaced) = sample.get_mut(fastrand::usize(..*settled)) {
-            *replaced = socket.id.into();
-        }
-        true
+        self.earlier.contains(&socket.id.cookie())
     }
 }
 
@@ -106,7 +91,7 @@ pub fn take_censuses(
         });
         for tally in group {
             censuses[tally.index].connections = Some(match &walked {
-                Ok(()) => Ok(std::mem::take(&mut tally.connections)),
+                Ok(()) => Ok(tally.connections as f64),
                 Err(error) => Err(format!("cannot list sockets: {error}").into()),
             });
             findings.extend(tally.local_end.map(|end| (tally.index, Finding::LocalEnd(end))));
@@ -119,8 +104,7 @@ pub fn take_censuses(
 fn needs_connections(service: &Service, scope: &ServiceScope) -> bool {
     scope.is_elsewhere()
         || !service.evict.is_empty()
-        || service
-            .has_signal(|kind| matches!(kind, SignalKind::InFlight | SignalKind::Latency { .. }))
+        || service.has_signal(|kind| *kind == SignalKind::InFlight)
 }
 
 fn is_whole_host(service: &Service, scope: &ServiceScope) -> bool {

@@ -126,6 +126,7 @@ impl Snapshot {
             ("admit_rate", "Connections a second that the adaptive law admits, while engaged", self.per_service(|service| service.admit_rate)),
             ("capacity", "Connections a second that the service is thought to manage, while engaged", self.per_service(|service| service.capacity)),
             ("p0_overload", "Whether P0 alone is more than the service manages", flag(|service| service.p0_overload)),
+            ("blind", "Whether traffic arrives whose overload no signal could show", flag(|service| service.blind.is_some())),
             ("dry_run", "Whether the service is in dry-run", flag(|service| service.dry_run)),
             ("override", "Whether an override fixes the keep-tier", flag(|service| service.overridden.is_some())),
             ("signal_value", "A signal's reading, in seconds, as a share, or as a count", self.per_signal(|signal| signal.value)),

@@ -120,7 +120,6 @@ fn exchange(info: &[u8]) -> Option<Exchange> {
         since_data_received: millis(offset_of!(tcp_info, tcpi_last_data_recv))?,
         bytes_received: long(offset_of!(tcp_info, tcpi_bytes_received))?,
         data_segments_in: word(offset_of!(tcp_info, tcpi_data_segs_in))?,
-        data_segments_out: word(offset_of!(tcp_info, tcpi_data_segs_out))?,
         bytes_sent: long(offset_of!(tcp_info, tcpi_bytes_sent))?,
     })
 }

@@ -3,6 +3,7 @@
 mod findings;
 mod interface;
 mod kernel;
+mod running;
 mod scrapes;
 mod services;
 
@@ -11,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use findings::Findings;
 
-use super::{output::print, suggest};
+use super::{client::Daemon, output::print, suggest};
 use crate::config::{DEFAULT_PATH, InterfaceName, Source};
 
 /// Check that this host and a configuration are ready; attaches nothing
@@ -23,6 +24,8 @@ pub struct Doctor {
     /// The configuration to check [default: /etc/shedder/shedder.toml if there is one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    #[command(flatten)]
+    daemon: Daemon,
 }
 
 impl Doctor {
@@ -43,6 +46,7 @@ impl Doctor {
         }
         services::examine(&mut findings, config.as_ref())?;
         config.iter().try_for_each(|config| scrapes::examine(&mut findings, config))?;
+        running::examine(&mut findings, &self.daemon);
         print(&findings.text)?;
         if findings.failures > 0 {
             bail!("`shedder run` would not start here; see the lines marked FAIL");

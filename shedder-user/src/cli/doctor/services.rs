@@ -27,7 +27,7 @@ pub fn examine(findings: &mut Findings, config: Option<&Config>) -> Result<()> {
             "there is none, so listeners and health checks were not checked",
             "give --config FILE",
         );
-        let host_wide = "[[service]]\nname = \"host\"\nports = [1]\nsignals = { queue = false, cpu-stall.limit = 1, io-stall.limit = 1 }";
+        let host_wide = "[[service]]\nname = \"host\"\nports = [1]\nsignals = { queue = false, slowdown = false, cpu-stall.limit = 1, io-stall.limit = 1 }";
         signals(findings, &Source::default().parse(host_wide)?.services);
         return Ok(());
     };
@@ -133,6 +133,10 @@ fn signals(findings: &mut Findings, services: &[Service]) {
                 Err(_) if matches!(name, SignalKind::App(_)) => {
                     findings.ok(&subject, &format!("signal {name} comes from `shedder report`"))
                 }
+                Err(_) if name.is_timed() => findings.ok(
+                    &subject,
+                    &format!("signal {name} comes from the requests that the daemon times"),
+                ),
                 Err(why) => {
                     let (cause, fix) =
                         cause_and_fix(&why, "make that readable, or turn the signal off");

@@ -6,7 +6,7 @@ use std::{
     collections::VecDeque,
     sync::{
         Arc,
-        mpsc::{Receiver, RecvTimeoutError, SyncSender},
+        mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender},
     },
     time::{Duration, SystemTime},
 };
@@ -16,6 +16,7 @@ use shedder_common::{Tier, gate::LEASE, rules::ServiceId};
 use super::{
     messages::{
         Command, ControlReport, News, Round, Scraped, ServiceReport, ToControl, ToDiscovery,
+        ToObserver,
     },
     services::PerService,
 };
@@ -73,6 +74,7 @@ pub struct Outlets {
     pub gates: Gates,
     pub memories: Option<Memories>,
     pub observer: SyncSender<(Slot, News)>,
+    pub observer_inbox: Sender<ToObserver>,
     pub discovery: SyncSender<ToDiscovery>,
 }
 
@@ -95,6 +97,9 @@ impl Outlets {
         if !output.probes.is_empty() {
             let probes = News::Found(Finding::Probes(output.probes));
             let _ = self.observer.try_send((slot.clone(), probes));
+        }
+        if output.hurry {
+            let _ = self.observer_inbox.send(ToObserver::Hurry);
         }
         output.events.into_iter().for_each(|event| state.announce(event));
     }

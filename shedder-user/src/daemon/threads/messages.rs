@@ -92,6 +92,8 @@ pub enum ToObserver {
     Configure(Plan),
     /// The programs that time requests have been attached or detached somewhere.
     Timing(Known<()>),
+    /// An engine wants its next observation early.
+    Hurry,
     Describe(oneshot::Sender<Vec<(Slot, Notes)>>),
 }
 

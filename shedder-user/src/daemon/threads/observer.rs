@@ -22,7 +22,7 @@ use crate::{
     },
     datapath::{Counters, Samples, TimingFeed},
     discovery::{ServiceScope, SocketTables},
-    engine::{Observation, TICK},
+    engine::{Observation, QUICK_TICK, TICK},
     observe::{Finding, Watcher},
 };
 
@@ -71,6 +71,7 @@ impl Observer {
             match inbox.recv_timeout(due.saturating_sub(clock::now())) {
                 Ok(ToObserver::Configure(plan)) => self.configure(&plan),
                 Ok(ToObserver::Timing(attached)) => self.requests.set_attached(attached),
+                Ok(ToObserver::Hurry) => due = due.min(clock::now() + QUICK_TICK),
                 Ok(ToObserver::Describe(reply)) => _ = reply.send(self.describe()),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,

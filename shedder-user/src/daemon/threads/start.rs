@@ -99,6 +99,7 @@ impl Threads {
             gates,
             memories: None,
             observer: news.clone(),
+            observer_inbox: observer.clone(),
             discovery: discovery.clone(),
         });
         let (observing, rounds) =

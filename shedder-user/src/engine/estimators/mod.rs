@@ -2,15 +2,18 @@
 
 mod average;
 mod cpu;
-mod latency;
+mod listeners;
 mod probed;
 mod queue;
+mod requests;
 mod stall;
 mod traffic;
 
 pub use average::fade;
 pub use cpu::CpuMeter;
+pub use listeners::Listeners;
 pub use probed::{Probed, Stage};
 pub use queue::QueueMeter;
+pub use requests::RequestBook;
 pub use stall::StallMeter;
 pub use traffic::Traffic;

@@ -5,10 +5,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use super::{
-    latency::{Conversation, Finished},
-    queue::Queue,
-};
+use super::queue::Queue;
 use crate::engine::{
     TICK,
     observation::{Connection, ConnectionState, Phase},
@@ -48,48 +45,31 @@ struct Subject {
     id: Connection,
     weight: f64,
     born: Duration,
-    polled_at: Duration,
     due_at: Duration,
     stage: Stage,
     /// Since when it has been the server's turn.
     since: Duration,
-    conversation: Conversation,
-}
-
-impl Subject {
-    fn new(
-        id: Connection,
-        weight: f64,
-        born: Duration,
-        stage: Stage,
-        conversation: Conversation,
-    ) -> Self {
-        Self { id, weight, born, polled_at: born, due_at: born, stage, since: born, conversation }
-    }
 }
 
 #[derive(Default)]
 pub struct Probed {
     /// In order of arrival.
     new: Vec<Subject>,
-    /// Connections open for longer, probed only to time their requests.
-    open: Vec<Subject>,
     /// When the last few connections to be read, and to be answered, had arrived.
     passers: [VecDeque<Duration>; 2],
-    finished: Finished,
-    pub times_requests: bool,
 }
 
 impl Probed {
-    pub fn forget(&mut self) {
-        *self = Self { times_requests: self.times_requests, ..Self::default() };
-    }
-
-    /// Adds connections, each with when it arrived, that together stand for `arrivals`.
-    pub fn add_new(&mut self, sampled: &[(Connection, Duration)], arrivals: f64) {
-        let weight = arrivals / sampled.len() as f64;
-        self.new.extend(sampled.iter().map(|&(id, born)| {
-            Subject::new(id, weight, born, Stage::Unaccepted, Conversation::from_the_start())
+    /// Adds connections, each with when it arrived, that together stand for this much work.
+    pub fn add_new(&mut self, sampled: &[(Connection, Duration)], work: f64) {
+        let weight = work / sampled.len() as f64;
+        self.new.extend(sampled.iter().map(|&(id, born)| Subject {
+            id,
+            weight,
+            born,
+            due_at: born,
+            stage: Stage::Unaccepted,
+            since: born,
         }));
         while self.new.len() > MAX_PROBED {
             // Merging the lightest neighbours keeps the sample even over the length of the line.
@@ -106,78 +86,31 @@ impl Probed {
         }
     }
 
-    /// Takes a fresh `sample` of the `total` long-lived connections, in place of the last.
-    pub fn replace_settled(&mut self, now: Duration, sample: &[Connection], total: usize) {
-        let adopt = |id: &Connection| {
-            let known = self.open.iter().find(|open| open.id == *id);
-            let conversation = known.map_or_else(Conversation::default, |known| known.conversation);
-            let weight = total as f64 / sample.len() as f64;
-            Subject::new(*id, weight, now, Stage::Served, conversation)
-        };
-        self.open = sample.iter().filter(|_| self.times_requests).map(adopt).collect();
-    }
-
     /// The connections to look up by the next tick, for [`Self::update`].
     pub fn due(&self, now: Duration) -> Vec<Connection> {
-        self.new
-            .iter()
-            .chain(&self.open)
-            .filter(|one| one.due_at <= now + TICK)
-            .map(|one| one.id)
-            .collect()
+        self.new.iter().filter(|one| one.due_at <= now + TICK).map(|one| one.id).collect()
     }
 
     pub fn update(&mut self, now: Duration, states: &[(Connection, Option<ConnectionState>)]) {
-        if states.is_empty() {
-            return;
-        }
-        for (list, is_new) in [(&mut self.new, true), (&mut self.open, false)] {
-            list.retain_mut(|one| {
-                let Some(&(_, live)) = states.iter().find(|(id, _)| *id == one.id) else {
-                    return true;
-                };
-                let stage = live.as_ref().map_or(Stage::Served, Stage::of);
-                for (passers, mark) in
-                    self.passers.iter_mut().zip([Stage::Unread, Stage::Unanswered])
-                {
-                    if one.stage <= mark && stage > mark {
-                        passers.truncate(PASSERS - 1);
-                        passers.push_front(one.born);
-                    }
+        self.new.retain_mut(|one| {
+            let Some(&(_, live)) = states.iter().find(|(id, _)| *id == one.id) else { return true };
+            let stage = live.as_ref().map_or(Stage::Served, Stage::of);
+            for (passers, mark) in self.passers.iter_mut().zip([Stage::Unread, Stage::Unanswered]) {
+                if one.stage <= mark && stage > mark {
+                    passers.truncate(PASSERS - 1);
+                    passers.push_front(one.born);
                 }
-                let polled_at = std::mem::replace(&mut one.polled_at, now);
-                let finished = match live {
-                    Some(state) => one.conversation.observe(polled_at, now, state.exchange),
-                    None => one.conversation.close(polled_at, now).map(|latency| (latency, 1.0)),
-                };
-                if let Some((latency, count)) = finished.filter(|_| self.times_requests) {
-                    self.finished.add(now, latency, count * one.weight);
-                }
-                // An upload is the client's turn for as long as it goes on.
-                if stage == Stage::Unanswered || stage == Stage::Unread && one.stage < Stage::Unread
-                {
-                    one.since = one.conversation.asked_at.unwrap_or(now).max(one.born);
-                }
-                one.stage = if one.stage == Stage::Served { one.stage } else { stage };
-                let age = now.saturating_sub(one.born);
-                one.due_at = if one.stage == Stage::Served {
-                    now
-                } else {
-                    now + age.div_f64(PROBES_PER_AGE)
-                };
-                let may_ask_again =
-                    age.as_secs_f64() < SETTLED_AGE || one.conversation.asked_at.is_some();
-                let is_of_interest =
-                    one.stage != Stage::Served || self.times_requests && may_ask_again;
-                live.is_some() && (!is_new || age.as_secs_f64() < MAX_PROBED_AGE && is_of_interest)
-            });
-        }
-        let idle_time = self.open.iter().map(|one| one.conversation.idle_time()).min();
-        if let Some(idle) = idle_time.map(|idle| idle.as_secs_f64()).filter(|it| *it >= IDLE_AFTER)
-        {
-            let gap = Duration::from_secs_f64((idle / PROBES_PER_IDLE_TIME).min(LONGEST_PROBE_GAP));
-            self.open.iter_mut().for_each(|one| one.due_at = one.polled_at + gap);
-        }
+            }
+            // An upload is the client's turn for as long as it goes on.
+            if let Some(state) = live
+                && (stage == Stage::Unanswered || stage == Stage::Unread && one.stage < stage)
+            {
+                one.since = now.saturating_sub(state.exchange.since_data_received).max(one.born);
+            }
+            let age = now.saturating_sub(one.born);
+            (one.stage, one.due_at) = (stage, now + age.div_f64(PROBES_PER_AGE));
+            stage != Stage::Served && age.as_secs_f64() < MAX_PROBED_AGE
+        });
     }
 
     /// The first requests that have got no further than `stage`, and the longest wait among them.
@@ -214,18 +147,6 @@ impl Probed {
             counted: queue.backlog.len >= unread.len,
         };
         (queue.wait.max(wait).as_secs_f64(), Evidence::Wait(backlog))
-    }
-
-    /// The `latency` signal, and how many requests are waiting for an answer.
-    pub fn latency(&self, now: Duration, percentile: f64) -> (Duration, f64) {
-        let waiting = || {
-            let all = self.new.iter().chain(&self.open);
-            all.filter_map(|one| Some((now.saturating_sub(one.conversation.asked_at?), one.weight)))
-        };
-        (
-            self.finished.percentile(now, waiting(), percentile),
-            waiting().fold(0.0, |len, (_, weight)| len + weight),
-        )
     }
 }
 
@@ -282,28 +203,5 @@ mod tests {
             let (probed, now) = probe(|port, _| if port % 3 == 0 { held } else { (0, 1) });
             assert!(probed.waiting(now, stage).1 <= Duration::from_millis(50));
         }
-    }
-
-    #[test]
-    fn idle_connections_are_probed_less_and_a_request_on_one_is_still_timed_from_its_arrival() {
-        let mut probed = Probed { times_requests: true, ..Probed::default() };
-        let (start, asked_at) = (Duration::from_secs(10), Duration::from_millis(11_010));
-        probed.replace_settled(start, &[connection(2)], 1);
-        let mut idle_probes = 0;
-        for now in (0..=150).map(|tick| start + TICK * tick) {
-            let has_asked = now >= asked_at;
-            let exchange = Exchange {
-                since_data_received: if has_asked { now - asked_at } else { now },
-                data_segments_in: has_asked.into(),
-                ..Exchange::default()
-            };
-            let state = Some(ConnectionState { exchange, ..ConnectionState::default() });
-            let states: Vec<_> = probed.due(now).into_iter().map(|id| (id, state)).collect();
-            idle_probes += usize::from(!has_asked) * states.len();
-            probed.update(now, &states);
-        }
-        assert_eq!(idle_probes, 2);
-        let latency = probed.latency(Duration::from_secs(13), 99.0);
-        assert_eq!(latency, (Duration::from_millis(1990), 1.0));
     }
 }

@@ -5,12 +5,12 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use super::Traffic;
+use super::traffic::Traffic;
 use crate::engine::{
     Known, Unknown,
     observation::Endpoint,
     reading::Backlog,
-    tuning::{ARRIVAL_HISTORY, LEAST_BACKLOG},
+    tuning::{ARRIVAL_HISTORY, LEAST_BACKLOG, NEARLY_FULL},
 };
 
 /// The buffer space that the kernel charges for a datagram of ordinary size, and for the smallest.
@@ -31,6 +31,8 @@ struct Tick {
     end: Duration,
     /// Connections, and bytes of datagrams.
     arrived: [f64; 2],
+    /// The mean cost of those connections.
+    cost: f64,
 }
 
 /// When a queue was last seen empty, and first seen not to be.
@@ -59,7 +61,8 @@ impl QueueMeter {
         self.history.push_front(Tick {
             start,
             end: now,
-            arrived: [traffic.arrivals, traffic.datagram_bytes as f64],
+            arrived: [traffic.work.connections, traffic.datagram_bytes as f64],
+            cost: (traffic.work.arrived / traffic.work.connections).max(1.0),
         });
     }
 
@@ -79,13 +82,11 @@ impl QueueMeter {
             let since = now.saturating_sub(datagram_wait);
             let alongside: f64 =
                 self.history.iter().map_while(|tick| share_after(tick, since)).sum();
-            let len = depth
+            let len = self.work_of_last(depth)
                 + alongside
                     .max((bytes / DATAGRAM_BYTES).min(2.0 * LEAST_BACKLOG))
                     .min(bytes / LEAST_DATAGRAM_BYTES);
-            let fullness =
-                |endpoint: &Endpoint| f64::from(endpoint.queued) / f64::from(endpoint.room.max(1));
-            let fullest = endpoints.iter().map(fullness).fold(0.0, f64::max);
+            let fullest = fullest(endpoints);
             let listeners_room = endpoints
                 .iter()
                 .filter(|endpoint| endpoint.tcp)
@@ -98,6 +99,17 @@ impl QueueMeter {
                 backlog: Backlog { len, room, counted: true },
             }
         });
+    }
+
+    /// The work of the connections that arrived last.
+    fn work_of_last(&self, connections: f64) -> f64 {
+        let mut rest = connections;
+        let extra = self.history.iter().map_while(|tick| {
+            let part = (rest > 0.0).then(|| rest.min(tick.arrived[0]))?;
+            rest -= part;
+            Some(part * (tick.cost - 1.0))
+        });
+        connections + extra.sum::<f64>()
     }
 
     fn wait(&mut self, now: Duration, kind: usize, queued: f64) -> Duration {
@@ -121,14 +133,19 @@ impl QueueMeter {
         )
     }
 
-    /// Whether the kernel may be dropping SYNs for want of room.
-    pub fn is_overflowing(&self) -> bool {
-        self.queue.as_ref().is_ok_and(|queue| queue.backlog.is_nearly_full())
+    /// Whether the kernel may have been dropping SYNs for want of room, since the last look.
+    pub fn is_overflowing(&self, endpoints: &[Endpoint]) -> bool {
+        fullest(endpoints) >= NEARLY_FULL
+            || self.queue.as_ref().is_ok_and(|queue| queue.backlog.is_nearly_full())
     }
 
     pub fn reading(&self) -> Known<Queue> {
         self.queue.clone()
     }
+}
+
+fn fullest(endpoints: &[Endpoint]) -> f64 {
+    endpoints.iter().map(|it| f64::from(it.queued) / f64::from(it.room.max(1))).fold(0.0, f64::max)
 }
 
 /// How many of a tick's connections arrived after `since`, or `None` if it ended before.
@@ -146,7 +163,7 @@ mod tests {
 
     fn look(meter: &mut QueueMeter, tick: u32, arrivals: u32, queued: &[u32]) -> Queue {
         let mut traffic = Traffic::default();
-        traffic.arrivals = arrivals.into();
+        traffic.work.connections = arrivals.into();
         meter.note_arrivals(TICK * tick, &traffic);
         let endpoint =
             |(&queued, id)| Endpoint { id, place: Place::Port(80), tcp: true, queued, room: 100 };
@@ -166,9 +183,9 @@ mod tests {
     fn the_fullest_listener_decides_whether_the_kernel_may_be_dropping() {
         let mut meter = QueueMeter::default();
         assert_eq!(look(&mut meter, 0, 0, &[50, 50]).depth, 100.0);
-        assert!(!meter.is_overflowing());
+        assert!(!meter.is_overflowing(&[]));
         look(&mut meter, 1, 0, &[90, 80]);
-        assert!(meter.is_overflowing());
+        assert!(meter.is_overflowing(&[]));
     }
 
     proptest! {

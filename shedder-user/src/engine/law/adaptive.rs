@@ -2,85 +2,38 @@
 
 use std::time::Duration;
 
-use shedder_common::{Tier, gate::Meter};
+use shedder_common::Tier;
 
 use super::{
-    Decision, Situation,
-    regulator::{Aim, Allowance, Regulator, Strain},
+    ceiling::{Ceiling, Measured},
+    decision::{Decision, Situation},
+    hold::{Allowance, Hold},
+    loops::Loop,
+    meter,
+    strain::{Aim, Strain},
 };
 use crate::{
     config::{Combine, Rate, SignalKind},
     engine::{
         Gate,
-        estimators::fade,
-        reading::{Backlog, Evidence, Reading},
+        memory::Learnt,
+        reading::{Backlog, Reading},
         tuning::*,
     },
 };
 
-/// A regulator, and what has been learnt of how to aim it.
-#[derive(Default)]
-struct Loop {
-    /// `None` for the loop on the weighted mean.
-    kind: Option<SignalKind>,
-    regulator: Regulator,
-    /// For a resource: how long requests wait while it is not exhausted, in seconds.
-    usual_wait: f64,
-    /// For latency: the mean to aim at, as a share of the limit on the percentile.
-    mean_share: Option<f64>,
-}
-
-impl Loop {
-    fn strain(&mut self, reading: &Reading, elapsed: Seconds) -> Option<Strain> {
-        let (signal, pressure) = (&reading.signal, reading.pressure()?);
-        Some(match reading.evidence {
-            Evidence::Level => Strain { pressure, backlog: Backlog::default(), aim: Aim::Limit },
-            Evidence::Wait(backlog) => {
-                Strain { pressure, backlog, aim: Aim::Wait(AIM_SHARE * signal.limit) }
-            }
-            Evidence::Depth(backlog) => {
-                Strain { pressure, backlog, aim: Aim::Len(AIM_SHARE * signal.limit) }
-            }
-            Evidence::Latency(backlog) => {
-                // The percentile lags by its window, so it only trims the aim of the fast loop, and
-                // only while that is on target.
-                let share = self.mean_share.get_or_insert(AIM_SHARE);
-                if self.regulator.fill.is_some_and(|fill| {
-                    fill > 1.0 - ON_TARGET && (fill < 1.0 + ON_TARGET || pressure < LATENCY_TARGET)
-                }) {
-                    let error = (LATENCY_TARGET / pressure).clamp(1.0 / LATENCY_TRIM, LATENCY_TRIM);
-                    *share = (*share * error.powf(elapsed / LATENCY_TRIM_TIME))
-                        .clamp(LATENCY_MARGIN, 1.0 - LATENCY_MARGIN);
-                }
-                Strain { pressure, backlog, aim: Aim::Wait(*share * signal.limit) }
-            }
-            Evidence::Resource { exhausted, unanswered: backlog, wait } => {
-                let wait = wait.as_secs_f64();
-                if exhausted {
-                    let pressure = (wait - self.usual_wait).max(0.0) / RESOURCE_WAIT;
-                    Strain {
-                        pressure,
-                        backlog,
-                        aim: Aim::Wait(self.usual_wait + AIM_SHARE * RESOURCE_WAIT),
-                    }
-                } else {
-                    // Learning only outside overload keeps a long one from becoming the usual.
-                    if !self.regulator.is_engaged() && pressure < USUAL_PRESSURE {
-                        self.usual_wait +=
-                            fade(elapsed, USUAL_WAIT_MEMORY) * (wait - self.usual_wait);
-                    }
-                    Strain { pressure: 0.0, backlog, aim: Aim::Nothing }
-                }
-            }
-        })
-    }
-}
-
 pub struct Adaptive {
-    clock_step: f64,
+    clock_step: Seconds,
     loops: Vec<Loop>,
+    ceiling: Ceiling,
     keep: Tier,
     refused_at: Option<Duration>,
+    /// The loop that sets the rate, by its [`Loop::key`], and the throughput that it holds to.
+    held: Option<(u64, PerSecond)>,
+    /// For how long that has been a predecessor's.
+    inherited_for: Option<Seconds>,
+    /// For how long demand has been far above what is proven.
+    seconds_alert: Seconds,
 }
 
 impl Adaptive {
@@ -88,20 +41,50 @@ impl Adaptive {
         Self {
             clock_step: clock_step.as_secs_f64(),
             loops: Vec::new(),
+            ceiling: Ceiling::default(),
             keep: Tier::P3,
             refused_at: None,
+            held: None,
+            inherited_for: None,
+            seconds_alert: 0.0,
         }
     }
 
+    pub(in crate::engine) fn remember(&self, learnt: &mut Learnt) {
+        (learnt.held_signal, learnt.held_throughput) = self.held.unwrap_or_default();
+        if let Some(Measured { capacity, age, response_time }) = self.ceiling.measured {
+            (learnt.capacity, learnt.capacity_age) = (capacity, age);
+            learnt.response_time = response_time;
+        }
+    }
+
+    pub(in crate::engine) fn resume(&mut self, learnt: &Learnt) {
+        let Learnt { capacity, capacity_age: age, response_time, .. } = *learnt;
+        self.ceiling.measured =
+            (capacity > 0.0).then_some(Measured { capacity, age, response_time });
+        self.held =
+            (learnt.held_signal != 0).then_some((learnt.held_signal, learnt.held_throughput));
+        self.inherited_for = self.held.map(|_| 0.0);
+    }
+
     pub fn decide(&mut self, now: Duration, situation: &Situation) -> Decision {
-        let open = Decision::open(situation, Reading::pressure);
-        let (tightest, strained) = self.regulate(situation, &open);
+        let (traffic, open) = (situation.traffic, Decision::open(situation, Reading::pressure));
+        let tightest = self.regulate(situation, &open);
+        let regulators = || self.loops.iter().map(|control| &control.regulator);
+        let open = Decision {
+            strained: regulators().any(|regulator| regulator.is_strained()),
+            draining: regulators().any(|it| it.is_strained() && it.is_draining()),
+            stalled: regulators().any(|regulator| regulator.detector.is_stalled(traffic)),
+            futility: regulators().find_map(|regulator| regulator.futility),
+            is_provisional: self.inherited_for.is_some(),
+            ..open
+        };
         let Some((deciding, allowance)) = tightest else {
             (self.keep, self.refused_at) = (Tier::P3, None);
-            return Decision { strained, ..open };
+            return self.under_ceiling(situation, open);
         };
-        let demand = situation.traffic.demand();
-        let fits = |tier: &Tier| demand[tier.index()] < allowance.assured;
+        let (demand, load) = (traffic.demand(), traffic.load());
+        let fits = |tier: &Tier| allowance.fits(load[tier.index()]);
         let assured =
             Tier::ALL.into_iter().rfind(fits).unwrap_or(Tier::P0).max(situation.eviction.shield);
         // A tier stays until the higher ones clearly take the whole rate; till then the bucket decides.
@@ -111,95 +94,100 @@ impl Adaptive {
         };
         self.keep =
             Tier::ALL[1..].iter().copied().rfind(has_surplus).unwrap_or(Tier::P0).max(assured);
-        if situation.traffic.refused > 0 {
+        if traffic.refused > 0 {
             self.refused_at = Some(now);
         }
+        let in_all = allowance.capacity + load[3] - demand[3];
         Decision {
             gate: Gate {
                 keep: self.keep,
-                meter: self.meter(allowance.rate, assured, situation.traffic.completion()),
+                meter: meter::rationing(
+                    allowance.rate,
+                    (assured, self.keep),
+                    traffic,
+                    self.clock_step,
+                ),
             },
             shedding: self.keep < Tier::P3
                 || self.refused_at.is_some_and(|at| (now - at).as_secs_f64() < SHEDDING_LINGERS),
             deciding,
-            strained,
-            rate: Some(Rate(allowance.rate)),
-            capacity: Some(Rate(allowance.capacity)),
-            p0_overload: strained && demand[0] > allowance.capacity.max(LEAST_RATE),
+            rate: Some(Rate(allowance.rate / traffic.mean_cost())),
+            capacity: Some(Rate(allowance.capacity / traffic.mean_cost())),
+            p0_overload: open.strained && load[0] > in_all.max(LEAST_RATE),
+            futility: None,
             ..open
         }
     }
 
-    /// Steps every loop. Returns the lowest allowance with its signal, and whether any is over.
+    fn under_ceiling(&mut self, situation: &Situation, open: Decision) -> Decision {
+        let queue = situation.readings.iter().find_map(Reading::queue);
+        let has_queue = queue.is_some_and(|queue| queue.counted && queue.len >= 1.0);
+        let proven =
+            self.loops.iter().map(|it| it.regulator.detector.in_all.proven).fold(0.0, f64::max);
+        let traffic = situation.traffic;
+        let has_leapt = proven > 0.0 && traffic.load()[3] > SPIKE * proven;
+        let change = if has_leapt { traffic.elapsed } else { -ALERT_TIME * traffic.elapsed };
+        self.seconds_alert = (self.seconds_alert + change).clamp(0.0, ALERT_TIME);
+        let open = Decision { is_alert: has_leapt && self.seconds_alert < ALERT_TIME, ..open };
+        let limit = self.ceiling.step(traffic, has_queue, proven);
+        let Some(limit) = limit.filter(|_| open.pressure.is_some()) else { return open };
+        let meter = meter::capping(limit, traffic, self.clock_step);
+        Decision { gate: Gate { keep: Tier::P3, meter }, ..open }
+    }
+
+    /// Steps every loop, and returns the lowest allowance with its signal.
     fn regulate(
         &mut self,
         situation: &Situation,
         open: &Decision,
-    ) -> (Option<(Option<SignalKind>, Allowance)>, bool) {
+    ) -> Option<(Option<SignalKind>, Allowance)> {
+        let Situation { traffic, readings, enforced, .. } = *situation;
         let mut earlier = std::mem::take(&mut self.loops);
         let mut resume = |kind: Option<&SignalKind>| {
             let position = earlier.iter().position(|earlier| earlier.kind.as_ref() == kind);
-            position.map_or_else(
-                || Loop { kind: kind.cloned(), ..Loop::default() },
-                |at| earlier.remove(at),
-            )
+            position.map_or_else(|| Loop::new(kind.cloned()), |at| earlier.remove(at))
         };
+        self.inherited_for =
+            self.inherited_for.map(|it| it + traffic.elapsed).filter(|it| *it < PATIENCE);
+        // The old gate stands until demand is known, and the signal can be read.
+        let is_ready =
+            |seconds: &Seconds| *seconds > RESUME_TIME.max(traffic.timed.response_time / 2.0);
         let mut allowances = Vec::new();
         let mut run = |mut control: Loop, kind, strain: Option<Strain>| {
             // The loop of an unknown signal is dropped, and so lets go.
             let Some(strain) = strain else { return };
-            let allowance = control.regulator.step(situation.traffic, &strain, situation.enforced);
-            allowances.extend(allowance.map(|allowance| (kind, allowance)));
+            if let Some((_, throughput)) = self.held.filter(|(key, _)| *key == control.key())
+                && self.inherited_for.take_if(|seconds| is_ready(seconds)).is_some()
+            {
+                control.regulator.hold = Some(Hold::resumed(throughput, traffic, &strain));
+            }
+            let allowance = control.regulator.step(traffic, &strain, enforced);
+            allowances.extend(allowance.map(|allowance| (self.loops.len(), kind, allowance)));
             self.loops.push(control);
         };
         if situation.service.combine == Combine::Weighted {
-            let queue = situation.readings.iter().find_map(|reading| match reading.evidence {
-                Evidence::Wait(backlog) => Some(Backlog { room: None, ..backlog }),
-                _ => None,
-            });
-            let backlog = queue.unwrap_or_default();
+            let queue = readings.iter().find_map(Reading::queue).unwrap_or_default();
             let strain =
-                open.pressure.map(|pressure| Strain { pressure, backlog, aim: Aim::Limit });
-            run(resume(None), open.deciding.clone(), strain);
+                |pressure| Strain::of(pressure, Backlog { room: None, ..queue }, Aim::Limit, 0.0);
+            run(resume(None), open.deciding.clone(), open.pressure.map(strain));
         } else {
-            for reading in situation.readings {
+            for reading in readings {
                 let mut control = resume(Some(&reading.signal.kind));
-                let strain = control.strain(reading, situation.traffic.elapsed);
+                let strain = control.strain(reading, traffic.elapsed);
                 run(control, Some(reading.signal.kind.clone()), strain);
             }
         }
-        let assured =
-            allowances.iter().map(|(_, allowance)| allowance.assured).fold(f64::MAX, f64::min);
-        let tightest =
-            allowances.into_iter().min_by(|left, right| left.1.rate.total_cmp(&right.1.rate));
-        (
-            tightest.map(|(kind, allowance)| (kind, Allowance { assured, ..allowance })),
-            self.loops.iter().any(|control| control.regulator.is_over()),
-        )
-    }
-
-    fn meter(&self, rate: f64, assured: Tier, completion: [f64; 4]) -> Meter {
-        if assured == self.keep {
-            return Meter::default();
+        let assured = allowances.iter().map(|(.., it)| it.assured).fold(f64::MAX, f64::min);
+        let tightest = allowances.into_iter().min_by(|a, b| a.2.rate.total_cmp(&b.2.rate));
+        self.held = self.held.filter(|_| self.inherited_for.is_some());
+        let (index, kind, allowance) = tightest?;
+        let (control, hold) = (&self.loops[index], self.loops[index].regulator.hold?);
+        if self.inherited_for.is_none() {
+            self.held = Some((control.key(), hold.throughput));
         }
-        let nanos = |seconds: f64| (seconds * 1e9).clamp(1.0, 4e9) as u32;
-        let token = 1.0 / rate.max(LEAST_RATE);
-        let base = (BURST_CLOCK_STEPS * self.clock_step).max(token);
-        let lead = (BURST_CLOCK_STEPS * self.clock_step).max(TIER_LEAD * token).min(LONGEST_LEAD);
-        let mut allowance_ns = [nanos(RETRY_BURST * base); 5];
-        for tier in Tier::ALL {
-            let ranks_above_keep = self.keep.index().saturating_sub(tier.index()) as f64;
-            allowance_ns[tier.index()] = if tier <= assured {
-                Meter::UNLIMITED
-            } else {
-                nanos(base + ranks_above_keep * lead)
-            };
+        if enforced && hold.has_measured(traffic) {
+            self.ceiling.note_capacity(allowance.capacity, traffic);
         }
-        Meter {
-            // An attempt costs a token only as often as attempts in its tier become connections.
-            cost_ns: completion.map(|share| nanos(token * share)),
-            allowance_ns,
-            max_debt_ns: nanos(base + Tier::ALL.len() as f64 * lead),
-        }
+        Some((kind, Allowance { assured, ..allowance }))
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Decision, Situation, adaptive::Adaptive, ladder::Ladder};
-use crate::config;
+use crate::{config, engine::memory::Learnt};
 
 pub enum Law {
     Adaptive(Adaptive),
@@ -15,6 +15,18 @@ impl Law {
         match law {
             config::Law::Adaptive => Self::Adaptive(Adaptive::new(clock_step)),
             config::Law::Ladder => Self::Ladder(Ladder::default()),
+        }
+    }
+
+    pub(in crate::engine) fn remember(&self, learnt: &mut Learnt) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.remember(learnt);
+        }
+    }
+
+    pub(in crate::engine) fn resume(&mut self, learnt: &Learnt) {
+        if let Self::Adaptive(adaptive) = self {
+            adaptive.resume(learnt);
         }
     }
 

@@ -5,7 +5,8 @@ use shedder_common::Tier;
 use crate::{
     config::{Combine, Rate, Service, SignalKind},
     engine::{
-        Gate, TICK, estimators::Traffic, eviction::Terms, reading::Reading, tuning::LEAST_RATE,
+        Futility, Gate, TICK, estimators::Traffic, eviction::Terms, reading::Reading,
+        tuning::LEAST_RATE,
     },
 };
 
@@ -29,10 +30,20 @@ pub struct Decision {
     pub deciding: Option<SignalKind>,
     /// Whether the service is over a limit now, whatever is being done about it.
     pub strained: bool,
+    /// Whether it is working off a backlog.
+    pub draining: bool,
+    /// Whether a backlog stands and nothing in it is served.
+    pub stalled: bool,
     /// The connections a second being admitted, and what the service is thought to manage.
     pub rate: Option<Rate>,
     pub capacity: Option<Rate>,
     pub p0_overload: bool,
+    /// Whether too little has been seen since a restart to replace the gate from before it.
+    pub is_provisional: bool,
+    /// Whether demand has just leapt, and it is not yet clear if the service keeps up.
+    pub is_alert: bool,
+    /// Why a backlog that stands is left alone, after shedding was tried.
+    pub futility: Option<Futility>,
 }
 
 impl Default for Decision {
@@ -44,14 +55,24 @@ impl Default for Decision {
             pressure: None,
             deciding: None,
             strained: false,
+            draining: false,
+            stalled: false,
             rate: None,
             capacity: None,
             p0_overload: false,
+            is_provisional: false,
+            is_alert: false,
+            futility: None,
         }
     }
 }
 
 impl Decision {
+    /// Whether the gate is closed for an overload, rather than open or under a mere ceiling.
+    pub fn is_engaged(&self) -> bool {
+        self.shedding || self.rate.is_some()
+    }
+
     /// Admits everything, and has the signals' pressures combined as the service wants.
     pub(super) fn open(situation: &Situation, pressure: impl Fn(&Reading) -> Option<f64>) -> Self {
         let is_weighted = situation.service.combine == Combine::Weighted;
@@ -74,8 +95,8 @@ impl Decision {
     /// Admits the tiers above `tier`, and `tier` itself no faster than `most`.
     pub(super) fn pacing(self, tier: Tier, most: Rate, traffic: &Traffic) -> Self {
         let above = Tier::ALL[tier.index() - 1];
-        let rate =
-            self.rate.map_or(most.0, |rate| most.0.min(rate.0 - traffic.demand()[above.index()]));
+        let taken = traffic.demand()[above.index()] / traffic.mean_cost();
+        let rate = self.rate.map_or(most.0, |rate| most.0.min(rate.0 - taken));
         if rate < LEAST_RATE {
             return Self { gate: Gate::keeping(above), shedding: true, ..self };
         }

@@ -1,91 +1,45 @@
-//! Finding the rate at which one signal stays within its limit: when to engage, how much to admit,
-//! and when to let go.
+//! Finding the rate at which one signal stays within its limit, and letting go when that is needless
+//! or does not help.
 //!
 //! Capacity is the rate at which the backlog drains while there is one. The admitted rate is that,
 //! corrected by how far the backlog is from its aim. With no backlog there is nothing to measure, so
 //! the estimate grows, faster the longer that lasts, until a backlog forms or nothing is refused.
 
-use crate::engine::{
-    estimators::{Traffic, fade},
-    reading::Backlog,
-    tuning::*,
+use super::{
+    detector::Detector,
+    history::Window,
+    hold::{Allowance, Hold},
+    strain::{Aim, Strain},
+    throughput::memory,
 };
-
-/// A signal as the regulator sees it.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Strain {
-    pub pressure: f64,
-    pub backlog: Backlog,
-    pub aim: Aim,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Aim {
-    /// A backlog that takes this many seconds to drain.
-    Wait(f64),
-    /// A backlog of this length.
-    Len(f64),
-    /// A pressure of 1.
-    Limit,
-    /// The backlog is not this signal's doing for now.
-    Nothing,
-}
-
-/// What an engaged regulator allows, in connections a second.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Allowance {
-    pub rate: f64,
-    pub capacity: f64,
-    /// Tiers that together ask for less than this need no metering.
-    pub assured: f64,
-}
-
-/// The time since the backlog was last short.
-#[derive(Clone, Copy, Debug, Default)]
-struct Episode {
-    age: f64,
-    seconds: f64,
-    arrivals: f64,
-    departures: f64,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Engaged {
-    capacity: f64,
-    /// Where probing restarts after the estimate has fallen to nothing.
-    floor: f64,
-    seconds_dry: f64,
-    /// The share of recent ticks with no backlog.
-    dry_share: f64,
-    seconds_quiet: f64,
-}
+use crate::engine::{Futility, estimators::Traffic, tuning::*};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Regulator {
-    backlog: Option<f64>,
-    throughput: f64,
-    /// The highest throughput in this period of [`PROOF_LIFETIME`] and in the last.
-    peaks: [f64; 2],
-    peak_age: f64,
-    episode: Episode,
-    over: bool,
+    pub detector: Detector,
+    len: Option<f64>,
     /// Rises while over and falls twice as fast while not, so that a brief dip does not reset it.
-    seconds_over: f64,
-    /// How the backlog has been changing, per second.
-    trend: f64,
-    engaged: Option<Engaged>,
-    /// The backlog over its aim, while engaged.
-    pub fill: Option<f64>,
+    seconds_over: Seconds,
+    seconds_quiet: Seconds,
+    is_strained: bool,
+    pub hold: Option<Hold>,
+    /// Why it let go of a backlog that still stands.
+    pub futility: Option<Futility>,
 }
 
 impl Regulator {
-    /// Whether the signal is over its limit, or its queue about to overflow.
-    pub fn is_over(&self) -> bool {
-        self.over
+    /// Whether the service works flat out and is still over the limit.
+    pub fn is_strained(&self) -> bool {
+        self.is_strained
     }
 
-    pub fn is_engaged(&self) -> bool {
-        self.engaged.is_some()
+    /// Whether the backlog has been getting shorter, although its oldest part may wait ever longer.
+    pub fn is_draining(&self) -> bool {
+        self.detector.history.window(PATIENCE).is_some_and(
+            |Window { whole, halves: [early, late] }| {
+                early.mean_len() - late.mean_len() > STILL_SHARE * whole.passed().max(1.0) / 2.0
+            },
+        )
     }
 
     pub fn step(
@@ -95,180 +49,93 @@ impl Regulator {
         enforced: bool,
     ) -> Option<Allowance> {
         let (elapsed, len) = (traffic.elapsed, strain.backlog.len);
-        let previous = self.backlog.replace(len).unwrap_or(len);
-        let departures = traffic.arrivals - (len - previous);
-        self.trend += fade(elapsed, TREND_MEMORY) * ((len - previous) / elapsed - self.trend);
-        self.measure(elapsed, departures);
-
-        let nearly_full = strain.backlog.is_nearly_full();
-        self.over = strain.pressure >= 1.0 || nearly_full;
-        let change = if self.over { elapsed } else { -PATIENCE_RECOVERY * elapsed };
+        let previous = self.len.replace(len).unwrap_or(len);
+        self.detector.observe(traffic, strain, len - previous);
+        let is_over = strain.is_standing && (strain.pressure >= 1.0 || strain.is_conclusive);
+        let change = if is_over { elapsed } else { -PATIENCE_RECOVERY * elapsed };
         self.seconds_over = (self.seconds_over + change).clamp(0.0, PATIENCE);
-        self.episode = if len < LEAST_BACKLOG {
-            Episode::default()
-        } else {
-            let kept = 1.0 - fade(elapsed, EPISODE_MEMORY);
-            Episode {
-                age: self.episode.age + elapsed,
-                seconds: self.episode.seconds * kept + elapsed,
-                arrivals: self.episode.arrivals * kept + traffic.arrivals,
-                departures: self.episode.departures * kept + departures,
-            }
-        };
-
-        let engaged = self.engaged.take().or_else(|| self.engage(strain, traffic.steady_demand()));
-        self.fill = None;
-        let mut engaged = engaged?;
-        let allowance = self.regulate(&mut engaged, traffic, strain, previous, enforced);
-        let is_binding = traffic.refused > 0 && allowance.rate < BINDING_RATE * traffic.demand()[3];
-        engaged.seconds_quiet =
-            if self.over || is_binding { 0.0 } else { engaged.seconds_quiet + elapsed };
-        let was_chance = self.fill.is_some_and(|fill| fill < 1.0)
-            && !self.over
-            && traffic.steady_demand().max(traffic.demand()[3])
-                < FITTING_DEMAND * allowance.capacity.min(self.proven());
-        self.engaged = (engaged.seconds_quiet < RELEASE_AFTER && !was_chance).then_some(engaged);
-        self.engaged.map(|_| allowance)
-    }
-
-    /// How long to average a rate over.
-    fn memory(rate: f64) -> f64 {
-        (CAPACITY_SAMPLE / rate.max(1.0)).clamp(SHORTEST_MEMORY, LONGEST_MEMORY)
-    }
-
-    fn measure(&mut self, elapsed: f64, departures: f64) {
-        let weight = fade(elapsed, Self::memory(self.proven()));
-        self.throughput += weight * (departures / elapsed - self.throughput);
-        self.peak_age += elapsed;
-        if self.peak_age >= PROOF_LIFETIME {
-            (self.peaks, self.peak_age) = ([0.0, self.peaks[0]], 0.0);
-        }
-        self.peaks[0] = self.peaks[0].max(self.throughput);
-    }
-
-    /// The throughput that the service has recently shown it can reach. A stall does not lower it.
-    fn proven(&self) -> f64 {
-        self.peaks[0].max(self.peaks[1])
-    }
-
-    fn engage(&mut self, strain: &Strain, demand: f64) -> Option<Engaged> {
-        let nearly_full = strain.backlog.is_nearly_full();
-        let Episode { age, seconds, arrivals, departures } = self.episode;
-        let len = strain.backlog.len;
-        let capacity = if matches!(strain.aim, Aim::Limit) {
-            (self.over && self.seconds_over >= LEVEL_PATIENCE).then_some(self.throughput)?
-        } else {
-            if !self.over || len < LEAST_BACKLOG {
-                return None;
-            }
-            let capacity = self.proven().max(departures / seconds);
-            let excess = arrivals - capacity * seconds;
-            let is_surge = excess > SURGE_SIGMAS * arrivals.max(0.0).sqrt() + 2.0 * LEAST_BACKLOG;
-            let is_deep = match strain.aim {
-                Aim::Wait(aim) => nearly_full || len >= capacity * (aim + SURGE_WAIT),
-                _ => true,
-            };
-            // What is left of a stall or a burst drains by itself.
-            let is_draining = len + DRAINS_WITHIN * self.trend < 0.0
-                || demand < DRAINING_DEMAND * self.throughput && !nearly_full;
-            let is_telling = nearly_full
-                || len >= TELLING_BACKLOG.min(TELLING_WAIT * self.throughput)
-                || age >= TELLING_AGE;
-            let is_standing = self.seconds_over >= PATIENCE && is_telling && !is_draining;
-            if is_surge && is_deep {
-                self.peaks[0] = capacity;
-                capacity
-            } else {
-                is_standing.then_some(self.throughput)?
-            }
-        };
-        let floor = TRICKLE.max(FLOOR_SHARE * self.proven());
-        Some(Engaged {
-            capacity: capacity.max(0.0),
-            floor,
-            seconds_dry: 0.0,
-            dry_share: 0.0,
-            seconds_quiet: 0.0,
-        })
-    }
-
-    fn regulate(
-        &mut self,
-        engaged: &mut Engaged,
-        traffic: &Traffic,
-        strain: &Strain,
-        previous: f64,
-        enforced: bool,
-    ) -> Allowance {
-        let Strain { pressure, backlog: Backlog { len, room, counted }, aim } = *strain;
-        let elapsed = traffic.elapsed;
-        engaged.dry_share += fade(elapsed, DRY_MEMORY) * (f64::from(len < 1.0) - engaged.dry_share);
-        let aimed = match aim {
-            Aim::Wait(wait) => {
-                {
-                    // Uneven requests make the backlog swing, and it takes a longer one not to run dry.
-                    let stretch = 1.0 + (engaged.dry_share / DOUBLING_DRY_SHARE).min(1.0);
-                    Some((
-                        stretch * (engaged.capacity * wait).max(LEAST_AIM),
-                        HORIZON.max(HORIZON_WAITS * wait),
-                    ))
-                }
-            }
-            Aim::Len(len) => Some((len, HORIZON)),
-            Aim::Limit | Aim::Nothing => None,
-        }
-        .map(|(aim, horizon)| {
-            (aim.min(room.map_or(aim, |room| ROOM_SHARE * room)).max(1.0), horizon)
+        let is_stalled = self.detector.is_stalled(traffic);
+        self.futility = self.futility.filter(|futility| match futility {
+            Futility::Stalled => is_stalled,
+            _ => self.seconds_over > 0.0,
         });
-        self.fill = aimed.map(|(aim, _)| len / aim);
+        let is_level = matches!(strain.aim, Aim::Limit);
+        self.is_strained =
+            is_over && (is_level || self.hold.is_some() || strain.is_conclusive && !is_stalled);
 
-        // How far the service is from being the bottleneck: 0 when it is, 1 when it has room to spare.
-        let slack = match (aim, self.fill) {
-            (Aim::Limit, _) => ((1.0 - pressure) / (1.0 - LEVEL_SLACK)).clamp(0.0, 1.0),
-            (_, Some(fill)) if fill >= BUSY_FILL => 0.0,
-            _ => 1.0,
-        };
-        let surprise = (traffic.arrivals - (len - previous)) / elapsed - engaged.capacity;
-        // A tick in which the service stood idle shows only that it can do at least that much.
-        let was_busy = slack == 0.0 && (aimed.is_none() || previous >= 1.0);
-        if was_busy || surprise > 0.0 && previous >= 1.0 {
-            let memory =
-                if aimed.is_some() { Self::memory(engaged.capacity) } else { LEVEL_MEMORY };
-            engaged.capacity += fade(elapsed, memory) * surprise;
+        let mut hold = self.hold.take().or_else(|| self.engage(traffic, strain))?;
+        let allowance = hold.step(traffic, strain, previous, &self.detector, enforced);
+        let is_binding = traffic.refused > 0 && allowance.rate < BINDING_RATE * traffic.demand()[3];
+        let is_needed = is_binding || is_over && (is_level || !allowance.fits(traffic.load()[3]));
+        self.seconds_quiet = if is_needed { 0.0 } else { self.seconds_quiet + elapsed };
+        if enforced && !is_level {
+            self.check_effect(&mut hold, traffic, strain);
         }
-        if slack == 0.0 {
-            // What the kernel drops from a full queue looks like departures, so those are too high.
-            let doubt =
-                if strain.backlog.is_nearly_full() { fade(elapsed, LEVEL_MEMORY) } else { 0.0 };
-            engaged.capacity = (engaged.capacity * (1.0 - doubt)).max(0.0);
-            engaged.seconds_dry = 0.0;
-        } else {
-            engaged.seconds_dry += elapsed;
-            engaged.capacity = engaged.capacity.max(engaged.floor);
-            if engaged.capacity < GROWTH_LIMIT * traffic.demand()[3] {
-                let growth =
-                    (FIRST_GROWTH + GROWTH_RISE * engaged.seconds_dry).min(FASTEST_GROWTH) * slack;
-                engaged.capacity *= (growth * elapsed).exp();
-            }
+        if self.seconds_quiet >= RELEASE_AFTER || hold.was_needless() || self.futility.is_some() {
+            self.detector.start_over();
+            return None;
         }
-
-        let capacity = engaged.capacity;
-        let (correction, assured) = match (aim, aimed) {
-            (_, Some((aim, horizon))) => {
-                // A deep backlog takes part of the capacity to work off.
-                let spare = FITTING_DEMAND * self.proven().max(slack * capacity);
-                ((aim - len) / horizon, spare - (len - aim).max(0.0) / ASSURED_HORIZON)
-            }
-            (Aim::Limit, _) => {
-                (LEVEL_GAIN * capacity * (1.0 - pressure), LEVEL_ASSURED * slack * capacity)
-            }
-            _ => (0.0, FITTING_DEMAND * capacity),
-        };
-        // With no effect on the backlog, working it off would count everything as shed.
-        let correction = if enforced || aimed.is_none() { correction } else { correction.max(0.0) };
-        let least = if counted || matches!(aim, Aim::Limit) { 0.0 } else { TRICKLE };
-        Allowance { rate: (capacity + correction).max(least), capacity, assured }
+        self.hold = Some(hold);
+        Some(allowance)
     }
+
+    fn engage(&mut self, traffic: &Traffic, strain: &Strain) -> Option<Hold> {
+        let throughput = match strain.aim {
+            Aim::Limit => (strain.is_standing && self.seconds_over >= LEVEL_PATIENCE)
+                .then(|| self.detector.in_line.rate()),
+            _ if strain.backlog.len < LEAST_BACKLOG => None,
+            _ => self.detector.overload(traffic, strain, self.futility.is_none()),
+        }?;
+        (self.seconds_quiet, self.futility) = (0.0, None);
+        Some(Hold::new(throughput, traffic, strain))
+    }
+
+    /// A deep cut must shorten a queue. If the backlog only stands still, it is no queue for capacity.
+    fn check_effect(&mut self, hold: &mut Hold, traffic: &Traffic, strain: &Strain) {
+        if self.detector.silence > 2.0 * LONGEST_STALL {
+            self.futility = Some(Futility::Stalled);
+            return;
+        }
+        let usual = strain.progress.map_or(0.0, |progress| progress.usual_time);
+        let patience = if strain.progress.is_some() { EFFECT_TIME } else { LONG_EFFECT_TIME };
+        let patience =
+            patience.max(strain.wait.max(usual)).max(memory(self.detector.in_line.rate(), traffic));
+        let history = &self.detector.history;
+        let is_in_vain = |window: &Window| is_still(window, strain, hold.aimed_time);
+        // Behind a queue, the answers would not have fallen with the cut.
+        let has_fallen = |Window { whole, .. }: &Window| {
+            let most = whole.passed() + STEADY_SIGMAS * (whole.passed() * traffic.grain()).sqrt();
+            hold.seconds_cutting >= whole.seconds + strain.wait
+                && most < FALLEN_SHARE * hold.best * whole.seconds
+        };
+        let stays_over = |Window { whole, halves }: &Window| {
+            let [early, late] = halves.map(|half| half.mean_len());
+            hold.seconds_over_aim >= whole.seconds
+                && (early - late).abs() <= STILL_SHARE * early.max(late) + traffic.grain()
+        };
+        let soon = history.window(patience).filter(has_fallen).filter(is_in_vain);
+        let later = || history.window(patience.max(LONG_EFFECT_TIME) + patience).filter(stays_over);
+        let Some(Window { whole, .. }) = soon.or_else(|| later().filter(is_in_vain)) else {
+            return;
+        };
+        if traffic.load()[3] > SPIKE * traffic.demand()[3] {
+            self.futility = Some(Futility::OpenConnections);
+        } else if matches!(strain.aim, Aim::Busy(_)) {
+            hold.rebase(whole.mean_wait().min(whole.waited / whole.passed()));
+        } else if strain.is_standing {
+            self.futility = Some(Futility::NoFaster);
+        }
+    }
+}
+
+/// Whether the backlog is served without spilling, slower than is aimed for, and gets no faster or slower.
+fn is_still(window: &Window, strain: &Strain, aimed_time: Seconds) -> bool {
+    let (whole, [early, late]) = (window.whole, window.halves.map(|half| half.mean_wait()));
+    (early - late).abs() <= STILL_SHARE * early.max(late)
+        && whole.served >= STEADY_SAMPLE
+        && whole.failed + whole.abandoned < STILL_SHARE * whole.served
+        && whole.waited > aimed_time * whole.passed()
+        && !strain.backlog.is_nearly_full()
 }
 
 #[cfg(test)]
@@ -277,24 +144,29 @@ mod tests {
     use shedder_common::counters::ServiceCounters;
 
     use super::*;
+    use crate::engine::{TICK, reading::Backlog};
 
-    /// Runs a fluid queue under a regulator for 20 s. Returns the last second's wait and rate admitted.
-    fn hold(capacity: PerSecond, demand: PerSecond) -> (Seconds, PerSecond) {
+    /// Runs a fluid queue under a regulator for 20 s. Returns the last wait, and the last and the
+    /// lowest rate admitted.
+    fn hold(capacity: impl Fn(u32) -> PerSecond, demand: PerSecond) -> (Seconds, [PerSecond; 2]) {
         let (mut regulator, mut traffic) = (Regulator::default(), Traffic::default());
         let (mut counters, tick) = (ServiceCounters::default(), TICK.as_secs_f64());
-        let (mut len, mut rate, mut offered, mut admitted) = (0.0, demand, 0.0, 0.0);
+        let (mut len, mut wait, mut offered, mut admitted) = (0.0, 0.0, 0.0, 0.0);
+        let [mut rate, mut lowest] = [demand; 2];
         for step in 0..1000 {
             (offered, admitted) = (offered + demand * tick, admitted + rate * tick);
             counters.tiers[3].admitted = admitted as u64;
             counters.tiers[3].shed = (offered - admitted) as u64;
-            traffic.observe(TICK * step, &counters, false);
-            len = (len + traffic.arrivals - capacity * tick).max(0.0);
+            traffic.observe(TICK * step, &counters, Default::default(), false);
+            len = (len + traffic.work.arrived - capacity(step) * tick).max(0.0);
+            wait = len / capacity(0);
             let backlog = Backlog { len, room: None, counted: true };
-            let strain = Strain { pressure: len / capacity / 0.02, backlog, aim: Aim::Wait(0.01) };
+            let strain = Strain::of(wait / 0.02, backlog, Aim::Wait(0.01), wait);
             let allowance = regulator.step(&traffic, &strain, true);
             rate = allowance.map_or(demand, |allowance| allowance.rate.min(demand));
+            lowest = lowest.min(rate);
         }
-        (len / capacity, rate)
+        (wait, [rate, lowest])
     }
 
     proptest! {
@@ -304,13 +176,16 @@ mod tests {
         fn an_overload_settles_at_capacity_with_a_short_wait(
             capacity in 200.0..50_000.0, load in 1.2..20.0
         ) {
-            let (wait, rate) = hold(capacity, capacity * load);
+            let (wait, [rate, _]) = hold(|_| capacity, capacity * load);
             prop_assert!(wait < 0.04 && (rate / capacity - 1.0).abs() < 0.05, "{wait} s, {rate}/s");
         }
 
         #[test]
-        fn demand_within_capacity_is_left_alone(capacity in 20.0..50_000.0, load in 0.01..0.99) {
-            prop_assert_eq!(hold(capacity, capacity * load).1, capacity * load);
+        fn demand_within_capacity_is_left_alone_through_a_stall(
+            capacity in 20.0..50_000.0, load in 0.01..0.95, stalled_ticks in 0..200_u32
+        ) {
+            let stalling = |tick| f64::from(!(200..200 + stalled_ticks).contains(&tick)) * capacity;
+            prop_assert_eq!(hold(stalling, capacity * load).1[1], capacity * load);
         }
     }
 }

@@ -1,0 +1,15 @@
+//! What only a running daemon can know, since it takes traffic to see.
+
+use super::findings::{Findings, cause_and_fix};
+use crate::cli::client::Daemon;
+
+pub fn examine(findings: &mut Findings, daemon: &Daemon) {
+    // `doctor` is mostly run before there is one.
+    let Ok(status) = daemon.status() else { return };
+    for service in &status.services {
+        if let Some(blind) = &service.blind {
+            let (cause, fix) = cause_and_fix(blind, "see `shedder status`");
+            findings.warn(&format!("service {}", service.name), &format!("blind: {cause}"), fix);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Noticing that traffic arrives whose overload no signal could show.
+
+use std::{fmt, sync::Arc};
+
+use shedder_common::rules::Protocol;
+
+use super::{
+    estimators::{RequestBook, Traffic},
+    reading::Reading,
+    tuning::{BLIND_AFTER, BLIND_CONNECTIONS, Seconds},
+};
+use crate::config::{Service, SignalKind};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Blindness {
+    AllUnknown,
+    Untimed(Arc<str>),
+    Multiplexed,
+    NoRequests,
+    Quic,
+}
+
+impl fmt::Display for Blindness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause = match self {
+            Self::AllUnknown => return f.write_str("every signal is unknown; see their warnings"),
+            Self::Untimed(why) => &format!("requests cannot be timed ({why})"),
+            Self::Multiplexed => "requests share connections without taking turns, as in HTTP/2",
+            Self::NoRequests => "connections arrive, but no request can be timed on them",
+            Self::Quic => "QUIC does not show its requests",
+        };
+        write!(f, "{cause}, so a queue inside the server would go unseen; ")?;
+        f.write_str("give it an `app` signal, or `observe-ports` for a backend")
+    }
+}
+
+/// Counts a service's connections in periods of [`BLIND_AFTER`].
+#[derive(Default)]
+pub struct Sight {
+    /// In this period and in the last.
+    connections: [f64; 2],
+    seconds: Seconds,
+}
+
+impl Sight {
+    pub fn observe(&mut self, traffic: &Traffic) {
+        self.seconds += traffic.elapsed;
+        if self.seconds >= BLIND_AFTER {
+            (self.connections, self.seconds) = ([0.0, self.connections[0]], 0.0);
+        }
+        self.connections[0] += traffic.work.connections;
+    }
+
+    pub fn blindness(
+        &self,
+        service: &Service,
+        readings: &[Reading],
+        book: &RequestBook,
+    ) -> Option<Blindness> {
+        let known = || readings.iter().filter(|it| it.value.is_ok()).map(|it| &it.signal.kind);
+        let has_traffic = self.connections.iter().sum::<f64>() >= 1.0;
+        if readings.iter().all(|it| it.value.as_ref().is_err_and(|why| why.fault().is_some())) {
+            return has_traffic.then_some(Blindness::AllUnknown);
+        }
+        // Turning the timed signals off, or naming a signal that needs no timing, is the operator's own answer.
+        let is_answered = !service.has_signal(SignalKind::is_timed)
+            || known().any(SignalKind::sees_inside_without_timing);
+        match book.state() {
+            _ if is_answered || book.sees_requests() => None,
+            _ if !service.speaks(Protocol::Tcp) => {
+                (has_traffic && service.speaks(Protocol::Quic)).then_some(Blindness::Quic)
+            }
+            Err(why) => why.fault().filter(|_| has_traffic).cloned().map(Blindness::Untimed),
+            Ok(()) if book.is_multiplexed() => Some(Blindness::Multiplexed),
+            Ok(()) => (self.connections[1] >= BLIND_CONNECTIONS).then_some(Blindness::NoRequests),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Which warnings hold for a service, and which of them are news.
+
+use std::time::Duration;
+
+use super::{
+    law::Decision,
+    reading::Evidence,
+    signals::Signals,
+    tuning::{MARK_MEMORY, RELIEF_EXPECTED, Seconds, WARNING_PAUSE},
+    warning::Warning,
+};
+use crate::config::Service;
+
+#[derive(Default)]
+pub struct Vigil {
+    /// How long shedding has left a signal over its limit, nothing has been answered, and
+    /// latency has been over its limit without shedding.
+    lasted: [Seconds; 3],
+    warnings: Vec<Warning>,
+    /// The warnings that have held lately, and when they last did.
+    announced: Vec<(Warning, Duration)>,
+}
+
+impl Vigil {
+    pub fn warnings(&self) -> &[Warning] {
+        &self.warnings
+    }
+
+    /// Returns the warnings to announce.
+    pub fn step(
+        &mut self,
+        now: Duration,
+        service: &Service,
+        signals: &Signals,
+        decision: &Decision,
+        is_refusing: bool,
+    ) -> Vec<Warning> {
+        let age = |at: Duration| now.saturating_sub(at).as_secs_f64();
+        let is_recent = |at: Option<Duration>| at.is_some_and(|at| age(at) < MARK_MEMORY);
+        let is_left_alone = decision.rate.is_none() && !decision.shedding;
+        let over = || signals.readings().iter().filter(|it| it.pressure() >= Some(1.0));
+        let conditions = [
+            decision.strained && !decision.draining && is_refusing && service.evict.is_empty(),
+            is_left_alone && decision.stalled && decision.futility.is_none(),
+            is_left_alone
+                && !decision.stalled
+                && over().any(|it| matches!(it.evidence, Evidence::Latency(..))),
+        ];
+        let traffic = &signals.traffic;
+        for (lasted, holds) in self.lasted.iter_mut().zip(conditions) {
+            *lasted = if holds { *lasted + traffic.elapsed } else { 0.0 };
+        }
+        let [unrelieved, stalled, out_of_reach] = self.lasted.map(|it| it > RELIEF_EXPECTED);
+        let marks_missing = is_recent(traffic.unmarked_at) && !is_recent(traffic.marked_at);
+        let of_note = [
+            signals.blindness(service).map(Warning::Blind),
+            decision.futility.map(Warning::LetGo),
+            stalled.then_some(Warning::Stalled),
+            out_of_reach.then_some(Warning::LatencyOutOfReach),
+        ];
+        self.warnings =
+            of_note.into_iter().flatten().chain(signals.stuck_listeners(service)).collect();
+
+        self.announced.retain(|(_, at)| age(*at) < WARNING_PAUSE);
+        let mut news = Vec::new();
+        for warning in &self.warnings {
+            match self.announced.iter_mut().find(|(known, _)| known == warning) {
+                Some((_, at)) => *at = now,
+                None => news.push(warning.clone()),
+            }
+        }
+        self.announced.extend(news.iter().map(|warning| (warning.clone(), now)));
+        let for_status_only = [
+            decision.p0_overload.then_some(Warning::P0Overload),
+            unrelieved.then_some(Warning::Unrelieved),
+            marks_missing.then_some(Warning::MarksMissing),
+        ];
+        self.warnings.extend(for_status_only.into_iter().flatten());
+        news
+    }
+}
