@@ -19,7 +19,7 @@ use lab::{
 use rustix::process::Signal;
 use shedder_common::{Tier, socket};
 
-use crate::rig::{PORT, Rig, at, documented, manual, need, web};
+use crate::rig::{PORT, Rig, at, documented, manual, need};
 
 crate::tests![
     a_server_reads_the_effective_tier_with_and_without_syn_cookies,
@@ -77,7 +77,7 @@ fn relay(host: &Host, listener: &TcpListener, database: SocketAddr) {
 }
 
 fn the_database_sheds_the_work_that_began_as_p3() -> Result<()> {
-    let (rig, database) = (Rig::new(&web("inherit = true"), &[])?, Host::new()?);
+    let (rig, database) = (Rig::new(&manual("inherit = true"), &[])?, Host::new()?);
     let middle = &rig.pair.server;
     middle.join("uplink1", &database, "nic1", "203.0.113")?;
     let config = "interfaces = [\"nic1\"]\ntrust-dscp = [\"203.0.113.2\"]\n[[service]]\nname = \"db\"\nports = [5432]\naction = \"reset\"";

@@ -102,7 +102,8 @@ fn run_queue_is_per_cpu_of_all_the_services_threads() -> Result<()> {
 
 fn a_saturated_quota_reads_full_and_a_vanished_cgroup_is_unknown_until_it_returns() -> Result<()> {
     let keys = format!(
-        "cgroup = \"{}*\"\nsignals.run-queue.limit = 9\nsignals.cpu-stall.limit = \"100%\"",
+        "cgroup = \"{}*\"\nsignals.run-queue.limit = 9\nsignals.cpu-stall.limit = \"100%\"\n\
+         signals.slowdown = false",
         Cgroup::name_for("quota")
     );
     let rig = Rig::new(&web(&keys), &[])?;
@@ -301,8 +302,10 @@ fn status_says_when_trusted_sources_arrive_unmarked() -> Result<()> {
     let (_listener, warns) = (rig.listen(PORT)?, |service: &shedder::status::ServiceStatus| {
         service.warnings.concat().contains("clearing DSCP")
     });
-    wire::connect(&rig.pair.client, at(false, PORT), None, None)?;
-    rig.daemon.wait_until("it warns", secs(2), warns)?;
+    lab::wait_until("it warns", secs(5), || {
+        wire::connect(&rig.pair.client, at(false, PORT), None, None)?;
+        Ok(warns(&rig.daemon.service()?))
+    })?;
     rig.connect(Tier::P1)?;
     rig.daemon.wait_until("it no longer does", secs(2), |service| !warns(service)).map(drop)
 }

@@ -1,38 +1,14 @@
 //! Noticing that traffic arrives whose overload no signal could show.
 
-use std::{fmt, sync::Arc};
-
 use shedder_common::rules::Protocol;
 
 use super::{
     estimators::{RequestBook, Traffic},
     reading::Reading,
     tuning::{BLIND_AFTER, BLIND_CONNECTIONS, Seconds},
+    warning::Blindness,
 };
 use crate::config::{Service, SignalKind};
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Blindness {
-    AllUnknown,
-    Untimed(Arc<str>),
-    Multiplexed,
-    NoRequests,
-    Quic,
-}
-
-impl fmt::Display for Blindness {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let cause = match self {
-            Self::AllUnknown => return f.write_str("every signal is unknown; see their warnings"),
-            Self::Untimed(why) => &format!("requests cannot be timed ({why})"),
-            Self::Multiplexed => "requests share connections without taking turns, as in HTTP/2",
-            Self::NoRequests => "connections arrive, but no request can be timed on them",
-            Self::Quic => "QUIC does not show its requests",
-        };
-        write!(f, "{cause}, so a queue inside the server would go unseen; ")?;
-        f.write_str("give it an `app` signal, or `observe-ports` for a backend")
-    }
-}
 
 /// Counts a service's connections in periods of [`BLIND_AFTER`].
 #[derive(Default)]

@@ -57,8 +57,7 @@ impl Eviction {
         self.victim = lowest.or(self.victim.filter(|_| self.fruitless < EVICTION_EXHAUSTED));
         let returning =
             self.returning.map(|(tier, refused_at)| (tier, if refused { now } else { refused_at }));
-        self.returning = returning
-            .filter(|(_, refused_at)| since(*refused_at) < ALL_BACK && self.victim.is_some());
+        self.returning = returning.filter(|(_, refused_at)| since(*refused_at) < ALL_BACK);
         if self.strain == 0.0 {
             self.round = None;
         }

@@ -23,7 +23,6 @@ pub mod tuning;
 mod vigil;
 mod warning;
 
-pub use blind::Blindness;
 pub use cause::{Authority, Cause};
 pub use known::{Known, Unknown};
 pub use memory::{Lease, Memory};
@@ -33,4 +32,4 @@ pub use replica::{Engine, Override};
 #[cfg(test)]
 pub(crate) use seeded::seeded;
 pub use tuning::{QUICK_TICK, TICK};
-pub use warning::{Futility, Warning};
+pub use warning::{Blindness, Futility, Warning};

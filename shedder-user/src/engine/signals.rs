@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
-    Event, Known, Observation, Unknown, Warning,
-    blind::{Blindness, Sight},
+    Blindness, Event, Known, Observation, Unknown, Warning,
+    blind::Sight,
     estimators::{
         CpuMeter, Listeners, Probed, QueueMeter, RequestBook, Stage, StallMeter, Traffic,
     },
     observation::{Census, Connection, Endpoint, Place, Resources},
-    reading::{Evidence, Reading},
+    reading::{Backlog, Evidence, Progress, Reading},
     tuning::{OBSERVATION_LIFETIME, RUN_QUEUE_WEIGHT},
 };
 use crate::config::{Service, Signal, SignalKind};
@@ -176,6 +176,15 @@ impl Signals {
         self.census = census;
     }
 
+    /// Clients that give up before they are even accepted show a stall, and no collapse.
+    fn line(&self) -> Known<(f64, Backlog, Progress)> {
+        let (slowdown, line, mut progress) = self.requests.slowdown()?;
+        if self.queue.reading().is_ok_and(|it| 2.0 * it.wait.as_secs_f64() > progress.wait) {
+            progress.abandoned = 0.0;
+        }
+        Ok((slowdown, line, progress))
+    }
+
     fn read(&self, now: Duration, signal: &Signal) -> Known<(f64, Evidence)> {
         let resource = |value, mut exhausted: bool| {
             let (unanswered, wait) = if self.requests.sees_requests() {
@@ -196,11 +205,11 @@ impl Signals {
                 (queue.depth, Evidence::Depth(queue.backlog, queue.wait.as_secs_f64()))
             }
             SignalKind::Slowdown => {
-                let (slowdown, line, progress) = self.requests.slowdown()?;
+                let (slowdown, line, progress) = self.line()?;
                 (slowdown, Evidence::Line(line, progress))
             }
             SignalKind::Latency { percentile } => {
-                let (_, line, progress) = self.requests.slowdown()?;
+                let (_, line, progress) = self.line()?;
                 (self.requests.latency(*percentile), Evidence::Latency(line, progress))
             }
             SignalKind::Cpu => {

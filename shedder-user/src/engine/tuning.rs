@@ -250,6 +250,8 @@ tunables! {
     PROOF_SIGMAS: Sigmas = 2.0 in 1.0..=4.0;
     /// and fades over this long, so that a lull does not make the usual load a surge.
     PROOF_MEMORY: Seconds = 120.0 in 30.0..=3600.0;
+    /// It is void once requests usually take this many times as long.
+    STALE_PROOF: Times = 3.0 in 2.0..=10.0;
     /// How much faster patience returns than it runs out. A brief dip must not reset it.
     PATIENCE_RECOVERY: Times = 2.0 in 1.0..=10.0;
     /// The patience for a signal with no backlog to tell a surge by.

@@ -2,8 +2,31 @@
 
 use std::{fmt, sync::Arc};
 
-use super::blind::Blindness;
 use crate::config::SignalKind;
+
+/// Why no signal could show an overload.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Blindness {
+    AllUnknown,
+    Untimed(Arc<str>),
+    Multiplexed,
+    NoRequests,
+    Quic,
+}
+
+impl fmt::Display for Blindness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause = match self {
+            Self::AllUnknown => return f.write_str("every signal is unknown; see their warnings"),
+            Self::Untimed(why) => &format!("requests cannot be timed ({why})"),
+            Self::Multiplexed => "requests share connections without taking turns, as in HTTP/2",
+            Self::NoRequests => "connections arrive, but no request can be timed on them",
+            Self::Quic => "QUIC does not show its requests",
+        };
+        write!(f, "{cause}, so a queue inside the server would go unseen; ")?;
+        f.write_str("give it an `app` signal, or `observe-ports` for a backend")
+    }
+}
 
 /// Why refusing did not help.
 #[derive(Clone, Copy, Debug, PartialEq)]

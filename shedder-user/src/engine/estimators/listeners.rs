@@ -71,6 +71,6 @@ mod tests {
     #[test]
     fn a_listener_is_stuck_only_beside_one_that_keeps_up() {
         assert_eq!(stuck_after(|tick| [0, tick, tick % 3]), [2]);
-        assert_eq!(stuck_after(|tick| [tick, tick * 2, tick]), []);
+        assert_eq!(stuck_after(|tick| [tick, tick * 2, tick]), [0; 0]);
     }
 }

@@ -19,6 +19,8 @@ pub(super) struct Throughput {
     /// The rate that is beyond doubt, and its highest, fading slowly.
     pub certain: PerSecond,
     pub proven: PerSecond,
+    /// The response time when that was reached.
+    proven_at: Seconds,
 }
 
 impl Throughput {
@@ -29,7 +31,14 @@ impl Throughput {
         // The variance of a fading sum is half that of a plain one.
         let doubt = PROOF_SIGMAS * (self.departed.max(0.0) * traffic.grain() / 2.0).sqrt();
         self.certain = (self.departed - doubt) / self.seconds.max(SHORTEST_MEMORY / 2.0);
-        self.proven = (self.proven * (1.0 - fade(traffic.elapsed, PROOF_MEMORY))).max(self.certain);
+        self.proven *= 1.0 - fade(traffic.elapsed, PROOF_MEMORY);
+        // What it did with quick requests says nothing of slow ones.
+        let time = traffic.timed.response_time;
+        if self.certain >= self.proven || self.proven_at > 0.0 && time > STALE_PROOF * self.proven_at {
+            (self.proven, self.proven_at) = (self.certain.max(0.0), time);
+        } else if self.proven_at == 0.0 {
+            self.proven_at = time;
+        }
     }
 
     pub fn rate(&self) -> PerSecond {

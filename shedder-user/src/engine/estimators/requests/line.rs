@@ -236,6 +236,9 @@ mod tests {
             for id in 0..tick * 10 + 10 {
                 let at = latency(id).map(|latency| joined(id) + latency);
                 if let Some(at) = at.filter(|at| from < *at && *at <= now) {
+                    if !line.is_standing() {
+                        line.usual.take_answer(at - joined(id));
+                    }
                     line.leave(id, at, Exit::Answered);
                 }
             }
