@@ -40,6 +40,29 @@ pub struct ServiceCounters {
     pub datagram_bytes: u64,
 }
 
+/// Turns on open connections, in one effective tier.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct TierTurns {
+    /// The first of each connection, which its SYN has paid for.
+    pub first: u64,
+    pub admitted: u64,
+    /// Refused when first sent. A held one may be admitted later.
+    pub shed: u64,
+    pub would_shed: u64,
+    /// Retransmissions of held turns, and the refused ones among them.
+    pub again: u64,
+    pub shed_again: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct TurnCounters {
+    pub tiers: [TierTurns; 4],
+    /// Segments that passed unjudged, since their connection has no slot.
+    pub untracked: u64,
+}
+
 /// A quota group's attempts, by claimed tier and then by the tier that the quota left them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]

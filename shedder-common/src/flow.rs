@@ -51,6 +51,13 @@ impl Keys {
             ));
         FlowHash(mix(sum, 5))
     }
+
+    /// Hashes a source apart for each `owner`. The upper half is the good one.
+    #[inline(always)]
+    pub(crate) fn hash_source(&self, source: u64, owner: u64) -> u64 {
+        let mix = |word: u64, key: usize| (word ^ word >> 32).wrapping_mul(self.table[key]);
+        mix(mix(source, 0).wrapping_add(mix(owner, 1)), 5)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -28,20 +28,47 @@ pub struct Gate {
 pub struct Meter {
     /// The time that one admitted attempt of each tier uses up.
     pub cost_ns: [u32; 4],
+    /// Likewise, one turn on an open connection.
+    pub turn_cost_ns: [u32; 4],
     /// How far the bucket may be in debt for each tier to get a token; the last is for P3's retries.
     pub allowance_ns: [u32; 5],
     /// Debt beyond this is forgiven, so that a burst of P0 does not starve the others for long.
     pub max_debt_ns: u32,
     /// Unless zero, an attempt pays only when its handshake completes, so that a flood pays nothing.
-    pub pays_on_completion: u64,
+    pub pays_on_completion: u32,
+    /// How much further than its tier a source may overdraw that has had nothing of late.
+    pub quiet_lead_ns: u32,
 }
 
 impl Meter {
-    pub const NONE: Self =
-        Self { cost_ns: [0; 4], allowance_ns: [0; 5], max_debt_ns: 0, pays_on_completion: 0 };
+    pub const NONE: Self = Self {
+        cost_ns: [0; 4],
+        turn_cost_ns: [0; 4],
+        allowance_ns: [0; 5],
+        max_debt_ns: 0,
+        pays_on_completion: 0,
+        quiet_lead_ns: 0,
+    };
 
     /// The allowance of a tier that always gets a token.
     pub const UNLIMITED: u32 = u32::MAX;
+
+    /// `behind` is for P3's retries.
+    #[inline(always)]
+    pub fn allowance(&self, tier: Tier, behind: bool) -> u32 {
+        if behind { self.allowance_ns[4] } else { self.allowance_ns[tier.index()] }
+    }
+
+    /// A held turn stands behind the fresh ones of its tier, and before those of a lower.
+    #[inline(always)]
+    pub(crate) fn turn_allowance(&self, tier: Tier, is_held: bool) -> u32 {
+        let (own, lower) = (self.allowance_ns[tier.index()], self.allowance_ns[tier.index() + 1]);
+        match is_held && own != Self::UNLIMITED {
+            true if lower < own => own / 2 + lower / 2,
+            true => own / 2,
+            false => own,
+        }
+    }
 }
 
 impl Gate {
@@ -59,19 +86,22 @@ impl Gate {
         ((lease & !3).wrapping_sub(now) <= LEASE + LEASE / 16).then_some(Tier::from_bits(lease))
     }
 
-    /// Whether an attempt that counts as `tier` gets in, spending a token if so.
+    /// Whether it refuses nothing, however much is asked.
     #[inline(always)]
-    pub fn admits(&self, bucket: &Word, now: Nanos, tier: Tier, behind: bool) -> bool {
+    pub(crate) fn is_open(&self, now: Nanos) -> bool {
+        self.keep_tier(now).is_none_or(|keep| keep == Tier::P3 && self.meter.cost_ns[3] == 0)
+    }
+
+    /// Whether there is a token for `tier`, which may overdraw the bucket by `allowance`.
+    #[inline(always)]
+    pub fn admits(&self, bucket: &Word, now: Nanos, tier: Tier, allowance: u32) -> bool {
         let Some(keep) = self.keep_tier(now) else { return true };
         if tier > keep {
             return false;
         }
-        let cost = u64::from(self.meter.cost_ns[tier.index()]);
-        if cost == 0 {
+        if self.meter.cost_ns[tier.index()] == 0 {
             return true;
         }
-        let allowances = &self.meter.allowance_ns;
-        let allowance = if behind { allowances[4] } else { allowances[tier.index()] };
         let (mut debt, max_debt) =
             (bucket.get().saturating_sub(now), self.meter.max_debt_ns.into());
         if debt > 2 * max_debt {
@@ -79,21 +109,37 @@ impl Gate {
             debt = max_debt;
             bucket.set(now + debt);
         }
-        if tier != Tier::P0 && allowance != Meter::UNLIMITED && debt > allowance.into() {
-            return false;
+        tier == Tier::P0 || allowance == Meter::UNLIMITED || debt <= allowance.into()
+    }
+
+    #[inline(always)]
+    fn charge(&self, bucket: &Word, now: Nanos, cost: u32) {
+        if cost != 0 && self.keep_tier(now).is_some() {
+            let debt = bucket.get().saturating_sub(now);
+            if debt < self.meter.max_debt_ns.into() {
+                spend(bucket, now, debt, cost.into());
+            }
         }
-        if debt < max_debt && self.meter.pays_on_completion == 0 {
-            spend(bucket, now, debt, cost);
+    }
+
+    /// Spends the token of an admitted attempt, unless its handshake will.
+    #[inline(always)]
+    pub(crate) fn charge_attempt(&self, bucket: &Word, now: Nanos, tier: Tier) {
+        if self.meter.pays_on_completion == 0 {
+            self.charge(bucket, now, self.meter.cost_ns[tier.index()]);
         }
-        true
+    }
+
+    #[inline(always)]
+    pub(crate) fn charge_turn(&self, bucket: &Word, now: Nanos, tier: Tier) {
+        self.charge(bucket, now, self.meter.turn_cost_ns[tier.index()]);
     }
 
     /// Spends the token that a completed handshake may still owe.
     #[inline(always)]
     pub fn complete(&self, bucket: &Word, now: Nanos, tier: Tier) {
-        let debt = bucket.get().saturating_sub(now);
-        if self.meter.pays_on_completion != 0 && debt < self.meter.max_debt_ns.into() {
-            spend(bucket, now, debt, self.meter.cost_ns[tier.index()].into());
+        if self.meter.pays_on_completion != 0 {
+            self.charge(bucket, now, self.meter.cost_ns[tier.index()]);
         }
     }
 }
@@ -107,10 +153,23 @@ mod tests {
 
     const START: Nanos = 1_000 * LEASE;
 
+    fn attempt(gate: &Gate, bucket: &Word, now: Nanos, tier: Tier) -> bool {
+        let is_admitted = gate.admits(bucket, now, tier, gate.meter.allowance(tier, false));
+        is_admitted.then(|| gate.charge_attempt(bucket, now, tier)).is_some()
+    }
+
+    #[test]
+    fn a_held_turn_stands_between_the_fresh_ones_of_its_tier_and_of_the_next() {
+        let meter = Meter { allowance_ns: [Meter::UNLIMITED, 300, 100, 100, 25], ..Meter::NONE };
+        let held = Tier::ALL.map(|tier| meter.turn_allowance(tier, true));
+        assert_eq!(held, [Meter::UNLIMITED, 200, 50, 62]);
+        assert_eq!(meter.turn_allowance(Tier::P1, false), 300);
+    }
+
     #[test]
     fn a_lapsed_or_distant_lease_admits_everything() {
         let gate = Gate::leased(START, Tier::P0, Meter::default());
-        let admits = |now| gate.admits(&Word::default(), now, Tier::P3, false);
+        let admits = |now| attempt(&gate, &Word::default(), now, Tier::P3);
         assert!(!admits(START) && !admits(START + LEASE - 4));
         assert!(admits(START + LEASE + 1));
         assert!(admits(START - LEASE));
@@ -121,9 +180,9 @@ mod tests {
         let meter =
             Meter { cost_ns: [1000; 4], allowance_ns: [0; 5], max_debt_ns: 5000, ..Meter::NONE };
         let (gate, bucket) = (Gate::leased(START, Tier::P3, meter), Word::default());
-        assert!((0..100).all(|_| gate.admits(&bucket, START, Tier::P0, false)));
-        assert!(!gate.admits(&bucket, START + 4999, Tier::P1, false));
-        assert!(gate.admits(&bucket, START + 5000, Tier::P1, false));
+        assert!((0..100).all(|_| attempt(&gate, &bucket, START, Tier::P0)));
+        assert!(!attempt(&gate, &bucket, START + 4999, Tier::P1));
+        assert!(attempt(&gate, &bucket, START + 5000, Tier::P1));
     }
 
     proptest! {
@@ -140,7 +199,7 @@ mod tests {
             let admitted = Tier::ALL.map(|tier| {
                 let bucket = Word::default();
                 bucket.set(START + debt);
-                gate.admits(&bucket, START, tier, false)
+                attempt(&gate, &bucket, START, tier)
             });
             prop_assert!(admitted[0] && admitted.is_sorted_by(|higher, lower| higher >= lower));
         }
@@ -150,7 +209,7 @@ mod tests {
             let meter =
                 Meter { cost_ns: [cost; 4], allowance_ns: [allowance; 5], max_debt_ns: 200_000, ..Meter::NONE };
             let (gate, bucket) = (Gate::leased(START, Tier::P3, meter), Word::default());
-            let admits = |step: &u64| gate.admits(&bucket, START + step * 500, Tier::P2, false);
+            let admits = |step: &u64| attempt(&gate, &bucket, START + step * 500, Tier::P2);
             let spent = (0..=2000).filter(admits).count() as u32 * cost;
             prop_assert!((1_000_000..=1_000_000 + allowance + cost).contains(&spent), "{spent}");
         }

@@ -13,6 +13,7 @@
 pub mod bucket;
 pub mod classify;
 pub mod counters;
+pub mod fair;
 pub mod flow;
 pub mod gate;
 pub mod maps;
@@ -28,6 +29,7 @@ pub mod rules;
 pub mod socket;
 mod tier;
 pub mod timing;
+pub mod turns;
 pub mod verdict;
 pub mod watch;
 mod word;

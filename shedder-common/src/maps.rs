@@ -3,12 +3,14 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::{
-    counters::{GroupCounters, ServiceCounters},
+    Tier,
+    counters::{GroupCounters, ServiceCounters, TurnCounters},
     flow::Keys,
     gate::Gate,
     mptcp::ListenerSlot,
     packet::Tuple,
     rules::{GroupId, Rules, ServiceId},
+    turns,
 };
 pub use crate::{
     flow::{FLOW_SLOTS, OPEN_SLOTS},
@@ -40,9 +42,10 @@ impl Settings {
     pub const INHERIT: u64 = 4;
     /// Which of the two copies of the rules is in force.
     pub const SECOND_RULES: u64 = 8;
+    pub const TURNS: u64 = 16;
 }
 
-/// A service's words that all CPUs share, padded to a cache line.
+/// A service's words that all CPUs share, which fill a cache line.
 #[derive(Debug, Default, Zeroable)]
 #[repr(C)]
 pub struct Shared {
@@ -54,7 +57,8 @@ pub struct Shared {
     pub next_refusal_sample: Word,
     /// The budget for MPTCP joins that pass unjudged.
     pub joins: Word,
-    padding: [u64; 3],
+    /// From P1 down, what the sources that are refused have had of late. See [`crate::fair`].
+    pub refused_usage: [Word; 3],
 }
 
 /// The words that all services share.
@@ -77,8 +81,14 @@ pub struct Sample {
     pub interface: u32,
     pub service: u8,
     pub tier: u8,
-    /// Nonzero for a refusal, zero for a completed handshake.
-    pub refused: u16,
+    pub kind: u16,
+}
+
+impl Sample {
+    pub const HANDSHAKE: u16 = 0;
+    pub const REFUSAL: u16 = 1;
+    /// The server's socket is to be closed. Every one of these is reported.
+    pub const CUT: u16 = 2;
 }
 
 /// Access to the maps. `None` means that a lookup failed, and the packet then passes.
@@ -98,6 +108,11 @@ pub trait Maps {
     fn open(&self, slot: u32) -> Option<&Word>;
     fn listener(&self, slot: u32) -> Option<&ListenerSlot>;
     fn count(&self, service: ServiceId, update: impl FnOnce(&mut ServiceCounters));
+    fn turn(&self, slot: u32) -> Option<&turns::Slot>;
+    fn usage(&self, slot: u16) -> Option<&Word>;
+    /// Calls [`crate::fair::admits`].
+    fn admits_fairly(&self, service: ServiceId, tier: Tier, allowance: u32, source: u64) -> bool;
+    fn count_turn(&self, service: ServiceId, update: impl FnOnce(&mut TurnCounters));
     fn count_group(&self, group: GroupId, update: impl FnOnce(&mut GroupCounters));
     fn count_unparsed(&self);
     fn report(&self, sample: Sample);

@@ -42,7 +42,7 @@ fn is_unicast(address: Address, v6: bool) -> bool {
 
 /// Whether a reply would go to one host, from one host.
 #[inline(always)]
-fn may_reply(frame: &(impl Frame + ?Sized), headers: &Headers, packet: &Packet) -> bool {
+pub(crate) fn may_reply(frame: &(impl Frame + ?Sized), headers: &Headers, packet: &Packet) -> bool {
     frame.bytes::<12>(0).is_some_and(|macs| (macs[0] | macs[6]) & 1 == 0)
         && packet.flags & RST == 0
         && is_unicast(packet.tuple.source, headers.network.v6)
@@ -50,15 +50,23 @@ fn may_reply(frame: &(impl Frame + ?Sized), headers: &Headers, packet: &Packet) 
 }
 
 #[inline(always)]
-fn has_budget(
+pub(crate) fn has_budget(
     maps: &impl Maps,
     rules: &Rules,
     service: ServiceId,
     now: Nanos,
-    burst: Nanos,
+    is_proven: bool,
 ) -> bool {
+    let burst = if is_proven { 2 * REPLY_BURST } else { REPLY_BURST };
     maps.shared(service)
         .is_some_and(|shared| bucket::take(&shared.replies, now, rules.reply_cost_ns, burst))
+}
+
+/// The seconds in a `Retry-After`, of which `random` adds up to half so that clients do not return together.
+#[inline(always)]
+pub(crate) fn retry_after(rules: &Rules, service: ServiceId, random: u32) -> u16 {
+    let wait = rules.service(service).retry_after_secs.min(MAX_RETRY_AFTER_SECS);
+    (wait + random % (wait.div_ceil(2) + 1)) as u16
 }
 
 /// The reply to a refused SYN, or `None` to drop it.
@@ -72,7 +80,7 @@ pub(crate) fn refuse(
     action: Action,
     now: Nanos,
 ) -> Option<Reply> {
-    if !may_reply(frame, headers, packet) || !has_budget(maps, rules, service, now, REPLY_BURST) {
+    if !may_reply(frame, headers, packet) || !has_budget(maps, rules, service, now, false) {
         maps.count(service, |counters| counters.replies_dropped += 1);
         return None;
     }
@@ -85,8 +93,7 @@ pub(crate) fn refuse(
     let keys = &maps.settings()?.keys;
     let hash = keys.hash(&packet.tuple, 0);
     let cookie = siphash(keys.cookie, hash.0.wrapping_add(packet.seq.into())) as u32;
-    let wait = rules.service(service).retry_after_secs.min(MAX_RETRY_AFTER_SECS);
-    let wait = wait + cookie % (wait.div_ceil(2) + 1);
+    let wait = retry_after(rules, service, cookie);
     let [state, numbers] = maps.exchange(hash.slot::<EXCHANGE_SLOTS>())?;
     numbers.set(u64::from(ack) << 32 | u64::from(cookie));
     state.set(hash.0 << FINGERPRINT_SHIFT | Stamp::at(now).bits() << 14 | u64::from(wait) << 1);
@@ -146,8 +153,7 @@ pub(crate) fn continue_exchange(
     if consumed == 0 {
         return Some(Turn::Silent);
     }
-    if !may_reply(frame, headers, packet) || !has_budget(maps, rules, service, now, 2 * REPLY_BURST)
-    {
+    if !may_reply(frame, headers, packet) || !has_budget(maps, rules, service, now, true) {
         maps.count(service, |counters| counters.replies_dropped += 1);
         return Some(Turn::Silent);
     }
@@ -175,7 +181,11 @@ pub(crate) fn continue_exchange(
 }
 
 #[inline(always)]
-fn starts_like_http1(frame: &(impl Frame + ?Sized), headers: &Headers, packet: &Packet) -> bool {
+pub(crate) fn starts_like_http1(
+    frame: &(impl Frame + ?Sized),
+    headers: &Headers,
+    packet: &Packet,
+) -> bool {
     const METHODS: [&[u8; 4]; 16] = [
         b"GET ", b"POST", b"PUT ", b"HEAD", b"DELE", b"PATC", b"OPTI", b"CONN", b"TRAC", b"QUER",
         b"PROP", b"MKCO", b"COPY", b"MOVE", b"LOCK", b"UNLO",

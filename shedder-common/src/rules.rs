@@ -184,9 +184,16 @@ pub struct Service {
     /// Nonzero if the daemon needs the tier of open connections.
     pub evicts: u8,
     pub retry_after_secs: u32,
+    /// How long a turn may be held. Zero if only connections are shed.
+    pub max_hold_millis: u32,
 }
 
 impl Service {
+    #[inline(always)]
+    pub const fn sheds_requests(&self) -> bool {
+        self.max_hold_millis != 0
+    }
+
     pub fn pack_actions(actions: [Action; 4]) -> u8 {
         actions.iter().rev().fold(0, |bits, &action| bits << 2 | action as u8)
     }
@@ -218,6 +225,8 @@ pub struct Rules {
     pub ports: [[Link; 1 << 16]; 2],
     /// By TCP port: the [`Port`] of a listener that is measured but not shed, or zero.
     pub observed: [u16; 1 << 16],
+    /// A bit for each TCP port on which some service sheds requests.
+    pub turn_ports: [u8; 1 << 13],
     pub nodes: [Node; MAX_NODES],
     pub sources: [[Source; MAX_SERVICES]; MAX_PREFIXES + 1],
 }
@@ -234,6 +243,11 @@ impl Rules {
     #[inline(always)]
     pub fn lists_tcp(&self, port: u16) -> bool {
         self.ports[1][usize::from(port)].0 != 0
+    }
+
+    #[inline(always)]
+    pub fn takes_turns(&self, port: u16) -> bool {
+        self.turn_ports[crate::opaque(usize::from(port) / 8) % (1 << 13)] >> (port % 8) & 1 != 0
     }
 
     #[inline(always)]

@@ -32,6 +32,12 @@ pub struct Captured<'a> {
     pub wire_len: usize,
 }
 
+impl Captured<'_> {
+    pub fn kept_bytes(&self) -> &[u8] {
+        &self.bytes[..self.kept.min(self.bytes.len())]
+    }
+}
+
 impl Frame for Captured<'_> {
     fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
         Frame::bytes(self.bytes, offset)

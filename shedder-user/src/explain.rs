@@ -11,7 +11,7 @@ use shedder_common::{
 };
 
 use crate::{
-    config::{ActionName, Config, ConfigError, NamedDscp, Prefix, Service},
+    config::{ActionName, Config, ConfigError, NamedDscp, Prefix, Service, Shed},
     rules::{Ids, compile},
 };
 
@@ -103,6 +103,16 @@ pub fn explain(config: &Config, question: &Question) -> Result<Explanation, Conf
     }
     let action =
         if spec.protocol == Protocol::Tcp { service.actions[tier.index()] } else { Action::Drop };
+    if tcp && service.shed == Shed::Requests {
+        let fate = match action {
+            Action::Drop => {
+                format!("held for up to {}", humantime::format_duration(service.max_hold))
+            }
+            Action::Reset => "reset".into(),
+            Action::Http503 => "given a 503 in plain HTTP/1, and otherwise reset".into(),
+        };
+        steps.push(format!("its later requests need a token too; a refused one is {fate}"));
+    }
     let (service, dry_run) = (service.name.clone(), service.dry_run);
     Ok(Explanation {
         steps,

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use shedder_common::Tier;
 
-use crate::config::Unit;
+use crate::config::{Shed, Unit};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -47,6 +47,9 @@ pub struct ServiceStatus {
     pub name: String,
     pub ports: Vec<String>,
     pub law: String,
+    /// `connections` or `requests`.
+    pub shed: String,
+    pub fair_share: bool,
     /// In dry-run, whether it would be.
     pub shedding: bool,
     pub keep_tier: u8,
@@ -61,9 +64,11 @@ pub struct ServiceStatus {
     pub decided_by: String,
     /// Why the keep-tier is what it is, as the log would put it.
     pub cause: String,
-    /// Connections a second, while the adaptive law is engaged.
+    /// While the adaptive law is engaged, in `capacity_unit` a second.
     pub admit_rate: Option<f64>,
     pub capacity: Option<f64>,
+    /// `connections` or `requests`.
+    pub capacity_unit: String,
     pub p0_overload: bool,
     /// Why no signal could show an overload of the traffic that is arriving.
     pub blind: Option<String>,
@@ -72,6 +77,8 @@ pub struct ServiceStatus {
     pub signals: Vec<SignalStatus>,
     pub tiers: Vec<TierStatus>,
     pub exempt: u64,
+    /// Segments that passed unjudged, since their connection is not in the table.
+    pub untracked: u64,
     pub marks: Marks,
     pub replies: Replies,
     pub most_shed: Vec<ShedSource>,
@@ -81,6 +88,10 @@ pub struct ServiceStatus {
 }
 
 impl ServiceStatus {
+    pub fn sheds_requests(&self) -> bool {
+        self.shed == Shed::Requests.to_string()
+    }
+
     pub fn state(&self) -> String {
         crate::text::stance(self.shedding, self.dry_run, self.keep_tier)
     }
@@ -131,6 +142,13 @@ pub struct TierStatus {
     pub retries_admitted: u64,
     pub evicted: u64,
     pub would_evict: u64,
+    /// Each is counted once, when first refused. A held one may be admitted later.
+    #[serde(default)]
+    pub requests_shed: u64,
+    #[serde(default)]
+    pub requests_admitted: u64,
+    #[serde(default)]
+    pub requests_would_shed: u64,
 }
 
 impl TierStatus {

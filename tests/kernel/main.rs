@@ -10,10 +10,12 @@ mod hops;
 mod joins;
 mod lifecycle;
 mod quotas;
+mod recipes;
 mod refusals;
 mod reloads;
 mod replay;
 mod replies;
+mod requests;
 mod restarts;
 mod rig;
 mod scraping;
@@ -26,6 +28,7 @@ mod timing;
 mod timing_links;
 mod timing_peers;
 mod tools;
+mod turns;
 mod unix_sockets;
 mod verdicts;
 
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
     let modules = [
         verdicts::TESTS,
         replies::TESTS,
+        turns::TESTS,
         lifecycle::TESTS,
         on_virtio,
         attaching::TESTS,
@@ -70,6 +74,8 @@ fn main() -> ExitCode {
         control::TESTS,
         servers::TESTS,
         refusals::TESTS,
+        requests::TESTS,
+        recipes::TESTS,
         quotas::TESTS,
         hops::TESTS,
         exec::TESTS,

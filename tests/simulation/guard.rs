@@ -13,6 +13,7 @@ use shedder::{
 };
 use shedder_common::{
     Tier,
+    maps::Sample,
     packet::ACK,
     rules::ServiceId,
     verdict::{Verdict, decide},
@@ -68,7 +69,7 @@ impl Guard {
         frame[38..42].copy_from_slice(&seq.to_be_bytes());
         frame[47] = flags;
         let passes = decide(&frame[..], &self.maps).verdict == Verdict::Pass;
-        if self.maps.take_sample().is_some_and(|sample| sample.refused == 0) {
+        if self.maps.take_sample().is_some_and(|sample| sample.kind == Sample::HANDSHAKE) {
             let [local, peer] = [0, CLIENTS + number].map(|ip| (Ipv4Addr::from(ip), PORT).into());
             let connection = Connection { local, peer, interface: number };
             self.handshakes.push((connection, Duration::from_secs_f64(now)));

@@ -1,5 +1,6 @@
 //! Seeded tests that need no kernel: the engine in closed loop on virtual time, and the parsers.
 
+mod fairness;
 mod guard;
 mod host;
 mod look_alikes;
@@ -10,3 +11,4 @@ mod random;
 mod scenario;
 mod server;
 mod timing;
+mod turns;

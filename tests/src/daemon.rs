@@ -23,7 +23,8 @@ use crate::{
 };
 
 /// Signals for a service that only an override makes shed, however busy the machine is.
-pub const NO_SIGNALS: &str = "signals = { queue = false, slowdown = false, cpu = false, memory-stall = false }";
+pub const NO_SIGNALS: &str =
+    "signals = { queue = false, slowdown = false, cpu = false, memory-stall = false }";
 
 /// The binary under test.
 pub fn shedder() -> PathBuf {

@@ -4,11 +4,14 @@
 //! behind however a run ends. Traffic stays on veth pairs between those namespaces.
 
 pub mod cgroup;
+pub mod conversation;
 pub mod daemon;
+pub mod database;
 pub mod endurance;
 pub mod frame;
 pub mod fuzz;
 pub mod host;
+pub mod integrity;
 pub mod load;
 pub mod packets;
 pub mod page;

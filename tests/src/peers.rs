@@ -48,7 +48,7 @@ impl Peer {
             .map(|kind| format!("{kind}_temp_path {kind};"))
             .concat();
         let config = format!(
-            "error_log stderr crit; daemon off; master_process off; pid pid; events {{ worker_connections 1000; }}
+            "error_log stderr crit; daemon off; master_process off; pid pid; events {{ worker_connections 8000; }}
              http {{ access_log off; {temporary}\n{http}\n}}"
         );
         Self::start(host, port, &config, "nginx", &["-p", ".", "-c", "config", "-e", "stderr"])

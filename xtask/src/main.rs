@@ -82,7 +82,8 @@ fn main() -> Result<()> {
             package::build(&build(Profile::Release)?.join("shedder"))
         }
         Task::Bench(LabArguments { arguments }) => {
-            let is_servers = arguments.iter().any(|argument| argument == "servers");
+            let is_servers =
+                arguments.iter().any(|argument| argument == "servers" || argument == "requests");
             lab("bench", if is_servers { setup::SERVERS } else { setup::BENCH_TOOLS }, &arguments)
         }
         Task::Soak(LabArguments { arguments }) => lab("soak", setup::NETWORK_TOOLS, &arguments),

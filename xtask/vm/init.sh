@@ -21,7 +21,7 @@ rm /bin/sh
 ln -s /usr/bin/dash /bin/sh
 
 status=0
-for filter in verdicts:: replies:: lifecycle:: timing:: timing_links:: joins:: virtio; do
+for filter in verdicts:: replies:: turns:: requests::after_a_reset lifecycle:: timing:: timing_links:: joins:: virtio; do
   CI=true SHEDDER_IN_VM=1 tests --color never --skip captured_frames "$filter" || status=1
 done
 echo "VERDICT tests $status"

@@ -1,7 +1,7 @@
 //! The verdict on a new connection.
 
 use super::{
-    arrival::{Arrival, pass_as, report},
+    arrival::{Arrival, has_token, pass_as, report},
     outcome::{Outcome, Reason, Verdict},
 };
 use crate::{
@@ -10,10 +10,11 @@ use crate::{
     classify::{Marking, classify},
     counters::{ServiceCounters, TierCounters},
     flow::{Flow, FlowHash, Seen},
-    maps::{Maps, Nanos, Settings},
+    maps::{Maps, Nanos, Sample, Settings},
     packet::{Frame, Headers, Packet},
     quic, quota, responder,
     rules::{Action, Port, Protocol, Rules, ServiceId, Source},
+    turns,
     watch::Handshake,
 };
 
@@ -58,7 +59,7 @@ pub fn admit(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers)
     }
     match judge(frame, maps, headers, &arrival, now) {
         Some((verdict, reason, tier)) => {
-            Outcome { verdict, reason, service: Some(service), tier: Some(tier) }
+            Outcome { verdict, reason, service: Some(service), tier: Some(tier), is_turn: false }
         }
         None => Outcome::pass(Reason::Unprotected),
     }
@@ -105,13 +106,15 @@ fn judge(
     let (first, marking) = (Tier::from_bits(first as u64 ^ zero), marking as usize ^ zero as usize);
     let attempt = Attempt { rules, port, source, hash, now, first, retry, marking };
     let tier = if retry { first.for_retry() } else { first };
-    let shared = maps.shared(service)?;
-    let is_admitted =
-        maps.gate(service)?.admits(&shared.bucket, now, tier, retry && first == Tier::P3);
-    if !is_admitted
-        && sample_is_due(&shared.next_refusal_sample, &maps.all_services().refusal_samples, now)
+    let (shared, gate) = (maps.shared(service)?, maps.gate(service)?);
+    let allowance = gate.meter.allowance(tier, retry && first == Tier::P3);
+    let address = || Some(Packet::read(frame, headers)?.tuple.source);
+    let is_admitted = has_token(maps, (service, gate), (now, tier), allowance, address)?;
+    if is_admitted {
+        gate.charge_attempt(&shared.bucket, now, tier);
+    } else if sample_is_due(&shared.next_refusal_sample, &maps.all_services().refusal_samples, now)
     {
-        report(maps, &Packet::read(frame, headers)?.tuple, service, tier, true);
+        report(maps, &Packet::read(frame, headers)?.tuple, service, tier, Sample::REFUSAL);
     }
     if is_admitted || rules.service(service).dry_run != 0 {
         let reason = if is_admitted { Reason::Admitted } else { Reason::DryRun };
@@ -197,10 +200,7 @@ fn let_in(
 
 #[inline(always)]
 fn is_shedding(maps: &impl Maps, rules: &Rules, service: ServiceId, now: Nanos) -> bool {
-    rules.service(service).dry_run == 0
-        && maps.gate(service).is_some_and(|gate| {
-            gate.keep_tier(now).is_some_and(|keep| keep != Tier::P3 || gate.meter.cost_ns[3] != 0)
-        })
+    rules.service(service).dry_run == 0 && maps.gate(service).is_some_and(|gate| !gate.is_open(now))
 }
 
 /// Leaves what later packets and the daemon need to know of an admitted TCP connection.
@@ -215,10 +215,11 @@ fn prepare_connection(
 ) -> bool {
     let evicts = rules.service(port.service()).evicts != 0;
     if let Some(settings) = maps.settings()
-        && (evicts || settings.features & Settings::RESPONDER != 0)
+        && (evicts || settings.features & (Settings::RESPONDER | Settings::TURNS) != 0)
     {
         let hash = settings.keys.hash(&packet.tuple, 0);
         responder::forget(maps, hash);
+        turns::table::forget(hash, |at| maps.turn(at));
         // Having been retransmitted does not make a connection cheaper to close.
         if evicts && let Some(slot) = maps.open(hash.open_slot()) {
             slot.set(hash.open_word(first));

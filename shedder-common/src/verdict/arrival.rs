@@ -2,9 +2,10 @@
 
 use super::outcome::{Reason, Verdict};
 use crate::{
-    Tier,
-    maps::{Maps, Sample},
-    packet::{Frame, Headers, Packet, Skip, Tuple},
+    Tier, fair,
+    gate::{Gate, Meter},
+    maps::{Maps, Nanos, Sample},
+    packet::{Address, Frame, Headers, Packet, Skip, Tuple},
     rules::{Port, Protocol, Rules, ServiceId, Source},
 };
 
@@ -44,15 +45,24 @@ pub(super) fn pass_as(rules: &Rules, port: Port, tier: Tier) -> Verdict {
 }
 
 #[inline(always)]
-pub(super) fn report(
+pub(super) fn report(maps: &impl Maps, tuple: &Tuple, service: ServiceId, tier: Tier, kind: u16) {
+    let (service, tier) = (service.index() as u8, tier as u8);
+    maps.report(Sample { tuple: *tuple, at: 0, interface: 0, service, tier, kind });
+}
+
+/// Whether the gate has a token. `source` is asked for only if the tier is shared fairly.
+#[inline(always)]
+pub(super) fn has_token(
     maps: &impl Maps,
-    tuple: &Tuple,
-    service: ServiceId,
-    tier: Tier,
-    refused: bool,
-) {
-    let (service, tier, refused) = (service.index() as u8, tier as u8, refused.into());
-    maps.report(Sample { tuple: *tuple, at: 0, interface: 0, service, tier, refused });
+    (service, gate): (ServiceId, &Gate),
+    (now, tier): (Nanos, Tier),
+    allowance: u32,
+    source: impl FnOnce() -> Option<Address>,
+) -> Option<bool> {
+    if gate.meter.quiet_lead_ns == 0 || allowance == Meter::UNLIMITED {
+        return Some(gate.admits(&maps.shared(service)?.bucket, now, tier, allowance));
+    }
+    Some(maps.admits_fairly(service, tier, allowance, fair::source_of(source()?)))
 }
 
 #[inline(always)]

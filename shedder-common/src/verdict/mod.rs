@@ -2,15 +2,18 @@
 
 mod admit;
 mod arrival;
+mod cut;
 mod join;
 mod outcome;
 mod segment;
+mod turn;
 
 pub use admit::admit;
 use arrival::{features, unparsed};
 pub use join::{may_be_join, passes_as_join};
 pub use outcome::{Outcome, Reason, Verdict};
 pub use segment::segment;
+pub use turn::turn;
 
 use crate::{
     Tier,
@@ -29,6 +32,8 @@ pub enum Triage {
     Attempt,
     /// It completed a watched handshake, or a feature looks at open connections: see [`segment()`].
     Segment(Option<(ServiceId, Tier)>),
+    /// It needs only [`turn()`], which also follows a segment that passes.
+    Turn,
 }
 
 /// Decides a frame's fate, and records it. The XDP program calls the same steps one by one.
@@ -36,6 +41,13 @@ pub fn decide(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Outcome {
     let headers = match locate(frame, maps) {
         Ok(headers) => headers,
         Err(skip) => return Outcome::pass(Reason::Skipped(skip)),
+    };
+    let is_multipath = || Mptcp::read(frame, headers.transport) != Mptcp::ABSENT;
+    let then_turn = |so_far: Outcome| match turn(frame, maps, &headers, is_multipath) {
+        Some(outcome @ Outcome { verdict: Verdict::Pass, .. }) => {
+            Outcome { verdict: so_far.verdict, ..outcome }
+        }
+        outcome => outcome.unwrap_or(so_far),
     };
     match triage(frame, maps, &headers) {
         Triage::Pass(reason) => Outcome::pass(reason),
@@ -46,7 +58,11 @@ pub fn decide(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Outcome {
             Outcome::pass(Reason::Established)
         }
         Triage::Attempt => admit(frame, maps, &headers),
-        Triage::Segment(completed) => segment(frame, maps, &headers, completed),
+        Triage::Segment(completed) => match segment(frame, maps, &headers, completed) {
+            passed @ Outcome { reason: Reason::Established, .. } => then_turn(passed),
+            answered => answered,
+        },
+        Triage::Turn => then_turn(Outcome::pass(Reason::Established)),
     }
 }
 
@@ -81,6 +97,10 @@ pub fn triage(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers
     };
     if completed.is_some() || features(maps) & (Settings::RESPONDER | Settings::INHERIT) != 0 {
         Triage::Segment(completed)
+    } else if features(maps) & Settings::TURNS != 0
+        && maps.rules().is_some_and(|rules| rules.takes_turns(be16(tcp, 2)))
+    {
+        Triage::Turn
     } else {
         Triage::Pass(Reason::Established)
     }

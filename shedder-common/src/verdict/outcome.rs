@@ -24,7 +24,9 @@ pub enum Reason {
     /// Would have been refused.
     DryRun,
     Refused,
-    /// A later segment of a connection that is being answered with a 503.
+    /// More of a refused turn, or its retransmission.
+    Held,
+    /// A later segment of a connection that has been reset, or is being answered with a 503.
     Exchange,
 }
 
@@ -34,13 +36,15 @@ pub struct Outcome {
     pub reason: Reason,
     /// The service that the packet was for, where that was looked up.
     pub service: Option<ServiceId>,
-    /// The effective tier of a new connection.
+    /// The effective tier of a new connection or turn.
     pub tier: Option<Tier>,
+    /// Whether that is a turn.
+    pub is_turn: bool,
 }
 
 impl Outcome {
     #[inline(always)]
     pub(super) const fn pass(reason: Reason) -> Self {
-        Self { verdict: Verdict::Pass, reason, service: None, tier: None }
+        Self { verdict: Verdict::Pass, reason, service: None, tier: None, is_turn: false }
     }
 }

@@ -9,7 +9,7 @@ use crate::{
     bucket::sample_is_due,
     classify::presumed_tier,
     flow::{Flow, Seen},
-    maps::{Maps, Settings},
+    maps::{Maps, Sample, Settings},
     packet::{Frame, Headers},
     responder::{self, Turn},
     rules::ServiceId,
@@ -35,7 +35,7 @@ pub fn segment(
             let (now, queue) = (maps.now(), &maps.all_services().handshake_samples);
             gate.complete(&shared.bucket, now, tier);
             if sample_is_due(&shared.next_handshake_sample, queue, now) {
-                report(maps, &packet.tuple, service, tier, false);
+                report(maps, &packet.tuple, service, tier, Sample::HANDSHAKE);
             }
         }
     }
@@ -47,7 +47,12 @@ pub fn segment(
             Turn::Silent => Verdict::Drop,
             Turn::Answer(reply) => Verdict::Reply(reply),
         };
-        return Outcome { verdict, reason: Reason::Exchange, service: Some(service), tier: None };
+        return Outcome {
+            verdict,
+            reason: Reason::Exchange,
+            service: Some(service),
+            ..established
+        };
     }
     match inherited_tier(maps, &arrival) {
         Some(tier) => Outcome { verdict: pass_as(rules, *port, tier), ..established },

@@ -24,7 +24,7 @@ use aya_ebpf::{
 };
 use shedder_common::{
     Tier,
-    maps::Maps,
+    maps::{Maps, Settings},
     mark,
     mptcp::Mptcp,
     packet::{Headers, Packet},
@@ -38,6 +38,9 @@ use crate::{
     maps::Kernel,
     packed::{pack, unpack},
 };
+
+/// A spare bit of packed headers.
+const ONLY_TURN: u64 = 1 << 2;
 
 #[xdp(frags)]
 #[inline(always)]
@@ -60,7 +63,11 @@ fn shedder(context: XdpContext) -> u32 {
     match handled {
         ControlFlow::Break(action) => action,
         ControlFlow::Continue(state) => {
-            maps::launder(state).map_or(XDP_PASS, |state| segment(context.ctx, state))
+            let Some(state) = maps::launder(state) else { return XDP_PASS };
+            let action =
+                if state & ONLY_TURN == 0 { segment(context.ctx, state) } else { XDP_PASS };
+            let takes_turns = maps::settings().features & Settings::TURNS != 0;
+            if action == XDP_PASS && takes_turns { turn(context.ctx, state) } else { action }
         }
     }
 }
@@ -89,6 +96,7 @@ fn handle(context: *mut xdp_md, frame: &XdpFrame, headers: &Headers) -> ControlF
         Triage::Attempt => {
             ControlFlow::Break(carry_out(context, headers, verdict::admit(frame, &maps, headers)))
         }
+        Triage::Turn => ControlFlow::Continue(pack(headers) | ONLY_TURN),
         Triage::Segment(completed) => {
             // The owner of a completed handshake takes the place of the source address.
             let owner =
@@ -134,18 +142,28 @@ fn send(context: *mut xdp_md, headers: u64, seq: u32, ack: u32, rest: u32) -> u3
     sent.map_or(XDP_DROP, |()| XDP_TX)
 }
 
+/// A global function, so that it is verified once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn turn(context: *mut xdp_md, packed: u64) -> u32 {
+    let (frame, headers) = (XdpFrame::new(context), unpack(packed));
+    let is_multipath = || Mptcp(mptcp_option(context, packed)) != Mptcp::ABSENT;
+    verdict::turn(&frame, &Kernel::new(context), &headers, is_multipath)
+        .map_or(XDP_PASS, |outcome| carry_out(context, &headers, outcome))
+}
+
 /// Nonzero if a SYN passes as an MPTCP join. Global, as is the next, to be verified once.
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn join(context: *mut xdp_md, headers: u64) -> u32 {
-    let option = Mptcp(syn_option(context, headers));
+    let option = Mptcp(mptcp_option(context, headers));
     let (frame, maps) = (XdpFrame::new(context), Kernel::new(context));
     verdict::passes_as_join(&frame, &maps, &unpack(headers), option).into()
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn syn_option(context: *mut xdp_md, headers: u64) -> u32 {
+fn mptcp_option(context: *mut xdp_md, headers: u64) -> u32 {
     Mptcp::read(&XdpFrame::new(context), unpack(headers).transport).0
 }
 

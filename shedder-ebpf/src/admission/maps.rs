@@ -16,8 +16,9 @@ use aya_log_ebpf::{
     macro_support::{Level, level_enabled},
 };
 use shedder_common::{
-    MAX_GROUPS, MAX_SERVICES, bucket,
-    counters::{GroupCounters, ServiceCounters},
+    MAX_GROUPS, MAX_SERVICES, Tier, bucket,
+    counters::{GroupCounters, ServiceCounters, TurnCounters},
+    fair::{self, USAGE_SLOTS},
     gate::Gate,
     maps::{
         AllServices, EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample,
@@ -28,6 +29,7 @@ use shedder_common::{
     packet::Tuple,
     reply::Buffer,
     rules::{GroupId, Rules, ServiceId},
+    turns::{self, TURN_SLOTS},
 };
 
 /// Ten debug lines a second.
@@ -73,6 +75,12 @@ static KEEP_TIER: PerCpuArray<Gate, MAX_SERVICES> = PerCpuArray::new();
 static COUNTERS: PerCpuArray<ServiceCounters, MAX_SERVICES> = PerCpuArray::new();
 #[btf_map]
 static GROUP_COUNTERS: PerCpuArray<GroupCounters, MAX_GROUPS> = PerCpuArray::new();
+#[btf_map]
+static TURN_COUNTERS: PerCpuArray<TurnCounters, MAX_SERVICES> = PerCpuArray::new();
+#[btf_map]
+pub static TURNS: Array<turns::Slot, TURN_SLOTS> = Array::new();
+#[btf_map]
+static USAGE: Array<Word, USAGE_SLOTS> = Array::new();
 #[btf_map]
 static UNPARSED: PerCpuArray<u64, 1> = PerCpuArray::new();
 #[btf_map]
@@ -218,6 +226,27 @@ impl Maps for Kernel {
     }
 
     #[inline(always)]
+    fn turn(&self, slot: u32) -> Option<&turns::Slot> {
+        TURNS.get(slot)
+    }
+
+    #[inline(always)]
+    fn usage(&self, slot: u16) -> Option<&Word> {
+        USAGE.get(slot.into())
+    }
+
+    #[inline(always)]
+    fn admits_fairly(&self, service: ServiceId, tier: Tier, allowance: u32, source: u64) -> bool {
+        let owner = (service.index() << 2 | tier.index()) as u64;
+        admits_fairly(self.context, owner, allowance, source) != 0
+    }
+
+    #[inline(always)]
+    fn count_turn(&self, service: ServiceId, update: impl FnOnce(&mut TurnCounters)) {
+        with_mut(&TURN_COUNTERS, service.index(), update);
+    }
+
+    #[inline(always)]
     fn count_group(&self, group: GroupId, update: impl FnOnce(&mut GroupCounters)) {
         with_mut(&GROUP_COUNTERS, group.index(), update);
     }
@@ -234,7 +263,7 @@ impl Maps for Kernel {
         let sample = Sample { at, interface, ..sample };
         // The daemon drains the ring on every tick. If it is full, the sample is not worth a wait.
         let _ = SAMPLES.output(sample, BPF_RB_NO_WAKEUP.into());
-        if sample.refused != 0 && level_enabled(Level::Debug) {
+        if sample.kind == Sample::REFUSAL && level_enabled(Level::Debug) {
             let Tuple { source, .. } = sample.tuple;
             let logged = log_refusal(
                 source.high,
@@ -253,7 +282,16 @@ impl Maps for Kernel {
     }
 }
 
-/// A global function, so that it is verified once.
+/// A global function, as is the next, so that it is verified once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+fn admits_fairly(context: *mut xdp_md, owner: u64, allowance: u32, source: u64) -> u32 {
+    let (service, tier) = (ServiceId::from_bits(owner >> 2), Tier::from_bits(owner));
+    // An unused argument would be optimised away, and the verifier requires it.
+    let maps = Kernel::new(core::hint::black_box(context));
+    fair::admits(&maps, service, tier, allowance, source).unwrap_or(true).into()
+}
+
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn log_refusal(high: u64, low: u64, port: u32, tier: u32) -> u32 {

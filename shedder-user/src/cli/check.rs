@@ -8,8 +8,8 @@ use shedder_common::{Dscp, Tier};
 use super::output::print;
 use crate::{
     config::{
-        ActionName, Combine, Config, LIFELINES, Law, NamedDscp, Prefix, Scrape, Service, Signal,
-        SignalKind, Source,
+        ActionName, Combine, Config, LIFELINES, Law, NamedDscp, Prefix, Scrape, Service, Shed,
+        Signal, SignalKind, Source,
     },
     rules::{Ids, compile},
     text::{self, list, printable},
@@ -96,6 +96,14 @@ fn describe(out: &mut String, service: &Service, default_tier: Tier) -> Result<(
         .map(|tier| format!("{tier} {}", ActionName::from(service.actions[tier.index()])));
     writeln!(out, "  refusal: {}", list(actions))?;
     let extras = [
+        (service.shed == Shed::Requests).then(|| {
+            let longest = humantime::format_duration(service.max_hold);
+            format!("requests on open connections are shed too, and held for at most {longest}")
+        }),
+        service.fair_share.then(|| match service.law {
+            Law::Adaptive => "a tier is shared fairly between its sources".into(),
+            Law::Ladder => "fair-share has no effect, since the ladder sheds whole tiers".into(),
+        }),
         service
             .actions
             .contains(&ActionName::Http503.into())

@@ -9,7 +9,7 @@ use super::{
     output::{print, print_json},
 };
 use crate::{
-    status::{ServiceStatus, SignalStatus, Status},
+    status::{ServiceStatus, SignalStatus, Status, TierStatus},
     text::{self, printable},
 };
 
@@ -61,11 +61,10 @@ pub(super) fn verdict(service: &ServiceStatus) -> String {
         _ => "pressure unknown".into(),
     }];
     let rates = service.admit_rate.zip(service.capacity);
-    parts.extend(
-        rates.map(|(rate, capacity)| {
-            format!("admitting {rate:.0}/s of a capacity of {capacity:.0}/s")
-        }),
-    );
+    parts.extend(rates.map(|(rate, capacity)| {
+        let unit = if service.sheds_requests() { " requests" } else { "" };
+        format!("admitting {rate:.0}/s of a capacity of {capacity:.0}{unit}/s")
+    }));
     parts.extend(
         service
             .overridden
@@ -73,6 +72,17 @@ pub(super) fn verdict(service: &ServiceStatus) -> String {
             .map(|fixed| format!("override for {:.0}s more", fixed.remaining_seconds)),
     );
     parts.join("; ")
+}
+
+fn requests(service: &ServiceStatus) -> String {
+    let row = |tier: &TierStatus| {
+        let [admitted, shed, would_shed] =
+            [tier.requests_admitted, tier.requests_shed, tier.requests_would_shed]
+                .map(|count| count.to_string());
+        [tier.tier.to_string(), admitted, shed, would_shed]
+    };
+    let rows: Vec<_> = service.tiers.iter().map(row).collect();
+    text::table("  ", ["requests", "admitted", "shed", "would shed"], &rows)
 }
 
 fn render(status: &Status) -> Result<String> {
@@ -116,6 +126,9 @@ fn render(status: &Status) -> Result<String> {
         );
         if service.exempt > 0 {
             writeln!(out, "  and {} from exempt sources", service.exempt)?;
+        }
+        if service.sheds_requests() {
+            write!(out, "\n{}", requests(service))?;
         }
         let recent = &service.decisions[service.decisions.len().saturating_sub(5)..];
         for (index, event) in recent.iter().enumerate() {

@@ -1,6 +1,6 @@
 //! From the file's shape to a [`Config`]: defaults and limits.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use shedder_common::{
     MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier,
@@ -10,7 +10,7 @@ use shedder_common::{
 use toml::Spanned;
 
 use super::{
-    Combine, Config, Ladder, Law, Prefix, Quota, Rate, Service, Source, SourceRule, conflict,
+    Combine, Config, Ladder, Law, Prefix, Quota, Rate, Service, Shed, Source, SourceRule, conflict,
     decode::OrTable,
     dscp,
     error::{Problem, problem},
@@ -22,6 +22,8 @@ const MAX_PORT_SPECS: usize = 1024;
 const MAX_OBSERVED_SOCKETS: usize = 64;
 const MAX_SCRAPED_PAGES: usize = 64;
 const MAX_INTERFACES: usize = 64;
+/// From TCP's earliest retransmission, to less than an idle connection keeps its slot.
+const HOLDS: RangeInclusive<Duration> = Duration::from_millis(200)..=Duration::from_secs(60);
 
 fn within_limit(count: usize, limit: usize, what: &str) -> Result<(), Problem> {
     if count > limit {
@@ -98,6 +100,15 @@ fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
         return Err(problem(spec, "observe-ports are never shed, so they take no tier; remove it"));
     }
     within_limit(file.observe_sockets.len(), MAX_OBSERVED_SOCKETS, "observe-sockets")?;
+    let has_tcp = file.ports.iter().any(|spec| spec.get_ref().is_tcp());
+    if let Some(shed) = file.shed.as_ref().filter(|it| *it.get_ref() == Shed::Requests && !has_tcp)
+    {
+        return Err(problem(shed, "only TCP has requests to shed; add a TCP port or remove this"));
+    }
+    if let Some(hold) = file.max_hold.as_ref().filter(|it| !HOLDS.contains(&it.get_ref().0)) {
+        return Err(problem(hold, "max-hold must be from 200ms to 1m"));
+    }
+    let shed = flags.shed.or(file.shed.map(Spanned::into_inner)).filter(|_| has_tcp);
     let actions = match (flags.action, file.action) {
         (Some(action), _) | (None, Some(OrTable::Plain(action))) => [action.into(); 4],
         (None, Some(OrTable::Table(by_tier))) => Tier::ALL
@@ -129,6 +140,9 @@ fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
             }
             Some(wait) => return Err(problem(&wait, "retry-after must be from 1s to 1h")),
         },
+        shed: shed.unwrap_or(Shed::Connections),
+        max_hold: file.max_hold.map_or(Duration::from_secs(5), |hold| hold.get_ref().0),
+        fair_share: file.fair_share,
         dry_run: flags.dry_run || file.dry_run,
         law,
         ladder: ladder(file.ladder)?,

@@ -8,8 +8,8 @@ use shedder_common::{
 };
 
 use super::{
-    Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Scrape, Signal, SignalKind,
-    SocketName,
+    Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Scrape, Shed, Signal,
+    SignalKind, SocketName,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +38,9 @@ pub struct Service {
     pub cgroup: Option<String>,
     pub actions: [Action; 4],
     pub retry_after: Duration,
+    pub shed: Shed,
+    pub max_hold: Duration,
+    pub fair_share: bool,
     pub dry_run: bool,
     pub law: Law,
     pub ladder: Ladder,

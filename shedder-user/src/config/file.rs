@@ -6,7 +6,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    ActionName, Combine, InterfaceName, Law, NamedDscp, PortSpec, Prefix, QuotaLimit, Rate,
+    ActionName, Combine, InterfaceName, Law, NamedDscp, PortSpec, Prefix, QuotaLimit, Rate, Shed,
     SocketName,
     decode::OrTable,
     signal::SignalsFile,
@@ -42,6 +42,10 @@ pub(super) struct Service {
     pub cgroup: Option<Spanned<String>>,
     pub action: Option<OrTable<ActionName, BTreeMap<TierName, ActionName>>>,
     pub retry_after: Option<Spanned<Span>>,
+    pub shed: Option<Spanned<Shed>>,
+    pub max_hold: Option<Spanned<Span>>,
+    #[serde(default)]
+    pub fair_share: bool,
     #[serde(default)]
     pub dry_run: bool,
     pub law: Option<Law>,

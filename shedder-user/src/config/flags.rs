@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use toml::Spanned;
 
-use super::{ActionName, InterfaceName, Law, PortSpec, Prefix, file, value::Name};
+use super::{ActionName, InterfaceName, Law, PortSpec, Prefix, Shed, file, value::Name};
 
 /// Where the configuration comes from. Flags win over the file.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -30,6 +30,9 @@ pub struct Source {
     /// How every service refuses: drop, reset or http-503
     #[arg(long)]
     pub action: Option<ActionName>,
+    /// What every service sheds: connections, or also requests on open ones
+    #[arg(long, value_name = "WHAT")]
+    pub shed: Option<Shed>,
     /// Count what would be shed, and shed nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -80,6 +83,9 @@ pub(super) fn apply(file: &mut file::File, flags: &Source) {
             cgroup: None,
             action: None,
             retry_after: None,
+            shed: None,
+            max_hold: None,
+            fair_share: false,
             dry_run: false,
             law: None,
             ladder: file::Ladder::default(),

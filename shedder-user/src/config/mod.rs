@@ -31,5 +31,6 @@ pub use signal::{Signal, SignalKind};
 pub use socket::SocketName;
 pub use unit::Unit;
 pub use value::{
-    ActionName, Combine, InterfaceName, Law, MetricsAddress, Mode, QuotaLimit, Rate, parse_duration,
+    ActionName, Combine, InterfaceName, Law, MetricsAddress, Mode, QuotaLimit, Rate, Shed,
+    parse_duration,
 };

@@ -102,6 +102,9 @@ fn faults_name_the_line_the_cause_and_the_fix() {
         (app("scrape = 'http://localhost/', metric = 'm{a=\"b\"}'"), "put any labels in"),
         (app("scrape = 'http://localhost/', metric = 'm', labels.a-b = 'c'"), "a label's name"),
         (in_service("signals.queue.metric = 'm'"), "app.NAME signals only"),
+        (in_service("shed = 'request'"), "connections, requests"),
+        (in_service("max-hold = '100ms'"), "from 200ms to 1m"),
+        ((SERVICE.replace("80", "'53/udp'") + "shed = ' Requests '", 4), "only TCP"),
         (on_top("dscp.P0 = [184]"), "did you mean 46"),
         (on_top("dscp = { P0 = [8], P1 = [\"cs1\"] }"), "two keys"),
         (on_top("dscp.urgent = [8]"), "P0 to P3 or ignore"),
@@ -192,6 +195,7 @@ fn flags_win_over_the_file_but_never_remove_an_exemption() {
         exempt: vec!["::2".parse().unwrap()],
         law: Some(Law::Adaptive),
         action: Some(ActionName::Reset),
+        shed: Some(Shed::Requests),
         dry_run: true,
         config: None,
     };

@@ -38,6 +38,10 @@ macro_rules! keywords {
 
 keywords!(Law { Adaptive = "adaptive", Ladder = "ladder" });
 keywords!(Combine { Highest = "max", Weighted = "weighted" });
+keywords!(
+    /// What needs a token.
+    Shed { Connections = "connections", Requests = "requests" }
+);
 keywords!(Untrusted { Ignore = "ignore", Lower = "lower" });
 keywords!(ActionName { Drop = "drop", Reset = "reset", Http503 = "http-503" });
 keywords!(

@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use shedder_common::{Tier, classify::Marking, counters::ServiceCounters};
+use shedder_common::{
+    Tier,
+    classify::Marking,
+    counters::{ServiceCounters, TurnCounters},
+};
 
 use super::{
     plan::Slot,
@@ -52,7 +56,7 @@ impl Reporter {
                 now,
                 report,
                 notes.map_or(&none, |it| &it.1),
-                &counters.service(report.slot.id)?,
+                (&counters.service(report.slot.id)?, &counters.turns(report.slot.id)?),
             ))
         };
         let services: Vec<_> = control.services.iter().map(service).collect::<Result<_>>()?;
@@ -75,7 +79,7 @@ fn service(
     now: Duration,
     report: &ServiceReport,
     Notes { scope, most_shed, closed, warnings }: &Notes,
-    counters: &ServiceCounters,
+    (counters, turns): (&ServiceCounters, &TurnCounters),
 ) -> ServiceStatus {
     let (config, summary) = (&report.slot.service, &report.summary);
     let signals = summary.signals.iter().map(|(signal, value)| SignalStatus {
@@ -86,16 +90,21 @@ fn service(
         state: if value.is_ok() { Health::Ok } else { Health::Unknown },
         reason: value.as_ref().err().map(ToString::to_string),
     });
-    let tiers = Tier::ALL.into_iter().zip(counters.tiers).map(|(tier, counts)| TierStatus {
-        tier,
-        admitted: counts.admitted,
-        shed: counts.shed,
-        would_shed: counts.would_shed,
-        retries: counts.retries,
-        retries_admitted: counts.retries_admitted,
-        evicted: closed.evicted[tier.index()],
-        would_evict: closed.would_evict[tier.index()],
-    });
+    let tiers = Tier::ALL.into_iter().zip(counters.tiers).zip(turns.tiers).map(
+        |((tier, counts), turns)| TierStatus {
+            tier,
+            admitted: counts.admitted,
+            shed: counts.shed,
+            would_shed: counts.would_shed,
+            retries: counts.retries,
+            retries_admitted: counts.retries_admitted,
+            evicted: closed.evicted[tier.index()],
+            would_evict: closed.would_evict[tier.index()],
+            requests_admitted: turns.first + turns.admitted,
+            requests_shed: turns.shed,
+            requests_would_shed: turns.would_shed,
+        },
+    );
     let change = |(at, event): &(_, crate::engine::Event)| Event {
         at: status::timestamp(*at),
         message: event.to_string(),
@@ -104,6 +113,9 @@ fn service(
         name: config.name.clone(),
         ports: config.ports.iter().map(ToString::to_string).collect(),
         law: config.law.to_string(),
+        shed: config.shed.to_string(),
+        fair_share: config.fair_share,
+        capacity_unit: config.shed.to_string(),
         shedding: summary.shedding,
         keep_tier: summary.keep as u8,
         since: status::timestamp(report.since),
@@ -125,6 +137,7 @@ fn service(
         signals: signals.collect(),
         tiers: tiers.collect(),
         exempt: counters.exempt,
+        untracked: turns.untracked,
         marks: Marks {
             trusted: counters.markings[Marking::Trusted as usize],
             missing: counters.markings[Marking::Missing as usize],

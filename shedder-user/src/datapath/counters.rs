@@ -6,16 +6,20 @@ use anyhow::Result;
 use aya::Ebpf;
 use bytemuck::Zeroable;
 use shedder_common::{
-    counters::{GroupCounters, ServiceCounters},
+    counters::{GroupCounters, ServiceCounters, TurnCounters},
     rules::{GroupId, ServiceId},
 };
 
-use super::{layout::COUNTER_MAPS, per_cpu::PerCpu};
+use super::{
+    layout::{COUNTER_MAPS, TURN_COUNTERS},
+    per_cpu::PerCpu,
+};
 
 pub struct Counters {
     services: PerCpu<ServiceCounters>,
     groups: PerCpu<GroupCounters>,
     unparsed: PerCpu<u64>,
+    turns: PerCpu<TurnCounters>,
 }
 
 impl Counters {
@@ -25,6 +29,7 @@ impl Counters {
             services: PerCpu::take(ebpf, services)?,
             groups: PerCpu::take(ebpf, groups)?,
             unparsed: PerCpu::take(ebpf, unparsed)?,
+            turns: PerCpu::take(ebpf, TURN_COUNTERS.name)?,
         })
     }
 
@@ -33,6 +38,14 @@ impl Counters {
         self.services.pin(&services)?;
         self.groups.pin(&groups)?;
         self.unparsed.pin(&unparsed)
+    }
+
+    pub(super) fn pin_turns_in(&self, directory: &Path) -> Result<()> {
+        self.turns.pin(&directory.join(TURN_COUNTERS.name))
+    }
+
+    pub fn turns(&self, service: ServiceId) -> Result<TurnCounters> {
+        self.turns.sum(service.index())
     }
 
     pub fn service(&self, service: ServiceId) -> Result<ServiceCounters> {
@@ -49,6 +62,7 @@ impl Counters {
 
     /// Readies a slot for a service that is new to it.
     pub fn reset_service(&self, service: ServiceId) -> Result<()> {
+        self.turns.set_all(service.index(), Zeroable::zeroed())?;
         self.services.set_all(service.index(), Zeroable::zeroed())
     }
 

@@ -6,7 +6,7 @@ use aya::maps::{MapInfo, MapType};
 use bytemuck::{Pod, Zeroable};
 use shedder_common::{
     MAX_GROUPS, MAX_SERVICES,
-    counters::{GroupCounters, ServiceCounters},
+    counters::{GroupCounters, ServiceCounters, TurnCounters},
 };
 
 use crate::engine::Memory;
@@ -28,6 +28,9 @@ pub(super) const COUNTER_MAPS: [Layout; 3] = [
     counters::<GroupCounters>("GROUP_COUNTERS", MAX_GROUPS),
     counters::<u64>("UNPARSED", 1),
 ];
+
+/// A layout is whole without it.
+pub(super) const TURN_COUNTERS: Layout = counters::<TurnCounters>("TURN_COUNTERS", MAX_SERVICES);
 
 /// A name padded with zeroes. Services come first, then groups.
 pub(super) type Name = [u8; 128];

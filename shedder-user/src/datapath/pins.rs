@@ -16,7 +16,7 @@ use shedder_common::{MAX_SERVICES, counters::LAYOUT_VERSION};
 
 use super::{
     Counters, Memories,
-    layout::{COUNTER_MAPS, NAMES, Name},
+    layout::{COUNTER_MAPS, NAMES, Name, TURN_COUNTERS},
     link::Link,
     sys,
 };
@@ -79,7 +79,8 @@ impl Pins {
     }
 
     pub(super) fn reusable_maps(&self) -> impl Iterator<Item = (&'static str, PathBuf)> {
-        let reusable = COUNTER_MAPS.iter().filter(|_| self.names.is_some());
+        let turns = Some(&TURN_COUNTERS).filter(|it| it.is_pinned_in(&self.layout_directory()));
+        let reusable = COUNTER_MAPS.iter().chain(turns).filter(|_| self.names.is_some());
         reusable.map(|layout| (layout.name, self.layout_directory().join(layout.name)))
     }
 
@@ -125,6 +126,9 @@ impl Pins {
             let names = Array::create(NAMES.entries as u32, 0)?;
             sys::pin(IterableMap::<u32, Name>::map(&names).fd(), &current.join(NAMES.name))?;
             self.names = Some(names);
+        }
+        if !current.join(TURN_COUNTERS.name).exists() {
+            counters.pin_turns_in(&current)?;
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use shedder_common::counters::ServiceCounters;
+use shedder_common::counters::{ServiceCounters, TurnCounters};
 
 use super::{Known, request::RequestEvent};
 use crate::config::Service;
@@ -12,6 +12,8 @@ use crate::config::Service;
 pub struct Observation {
     /// The kernel program's totals so far.
     pub counters: ServiceCounters,
+    /// Likewise, on every tick, for a service that sheds requests.
+    pub turns: Option<TurnCounters>,
     pub endpoints: Option<Known<Vec<Endpoint>>>,
     pub requests: Option<Known<Requests>>,
     /// A sample of the connections that completed their handshake, and when each did.

@@ -6,7 +6,7 @@ use super::{
     Blindness, Event, Known, Observation, Unknown, Warning,
     blind::Sight,
     estimators::{
-        CpuMeter, Listeners, Probed, QueueMeter, RequestBook, Stage, StallMeter, Traffic,
+        CpuMeter, Listeners, Probed, QueueMeter, RequestBook, Stage, StallMeter, Traffic, Turns,
     },
     observation::{Census, Connection, Endpoint, Place, Resources},
     reading::{Backlog, Evidence, Progress, Reading},
@@ -18,6 +18,7 @@ use crate::config::{Service, Signal, SignalKind};
 pub struct Signals {
     pub traffic: Traffic,
     pub requests: RequestBook,
+    pub turns: Turns,
     listeners: Listeners,
     stuck: Vec<Endpoint>,
     sight: Sight,
@@ -142,7 +143,8 @@ impl Signals {
         let endpoints = observation.endpoints.as_ref().map(|all| self.working(now, all));
         let listed = endpoints.as_ref().and_then(|it| it.as_deref().ok()).unwrap_or(&[]);
         let is_overflowing = self.queue.is_overflowing(listed);
-        self.traffic.observe(now, &observation.counters, self.requests.timed(), is_overflowing);
+        let timed = self.turns.account(now, observation.turns, self.requests.timed());
+        self.traffic.observe(now, &observation.counters, timed, is_overflowing);
         self.sight.observe(&self.traffic);
         self.queue.note_arrivals(now, &self.traffic);
         if let Some(endpoints) = &endpoints {
@@ -160,7 +162,7 @@ impl Signals {
             self.take_census(census.clone());
         }
         if self.queue.reading().is_ok() {
-            self.probed.add_new(&observation.handshakes, self.traffic.work.arrived);
+            self.probed.add_new(&observation.handshakes, self.traffic.work.connected);
             self.probed.update(now, &observation.probed);
         } else {
             self.probed = Probed::default();

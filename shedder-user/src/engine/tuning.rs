@@ -320,6 +320,8 @@ tunables! {
     LONGEST_MEMORY: Seconds = 0.6 in 0.5..=2.0;
     /// The estimate that the law engages with counts for this long's measurement.
     FIRST_MEMORY: Seconds = 0.1 in 0.05..=0.25;
+    /// It never weighs more than this many requests.
+    FIRST_SAMPLE: Requests = 40.0 in 10.0..=200.0;
     /// In a slow service it may be this many response times.
     MEMORY_RESPONSES: Times = 5.0 in 2.0..=10.0;
     /// The same while nothing is served: that may be a stall, which says nothing of capacity.
@@ -392,6 +394,12 @@ tunables! {
     LEAST_RATE: PerSecond = 1.0 in 0.5..=5.0;
     /// A tier stays until those above ask for this much of the rate; till then the bucket decides.
     KEEP_MARGIN: Times = 1.5 in 1.1..=3.0;
+    /// With `fair-share`, how far a quiet source may overdraw beyond a heavy one, in a tier's leads.
+    QUIET_LEAD: Times = 2.0 in 1.0..=4.0;
+    /// Timing and the gate disagree on up to this share of requests without any being unjudged.
+    UNJUDGED_SHARE: Share = 0.2 in 0.1..=0.4;
+    /// How long `status` goes on saying that a connection was untracked.
+    UNTRACKED_MEMORY: Seconds = 60.0 in 10.0..=600.0;
     /// Tokens that a tier may take beyond the next lower one: enough for its chance bursts,
     TIER_LEAD: Requests = 12.0 in 4.0..=32.0;
     /// but no more than this long's worth, for P0 waits behind them.

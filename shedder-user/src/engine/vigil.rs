@@ -6,16 +6,16 @@ use super::{
     law::Decision,
     reading::Evidence,
     signals::Signals,
-    tuning::{MARK_MEMORY, RELIEF_EXPECTED, Seconds, WARNING_PAUSE},
+    tuning::{MARK_MEMORY, RELIEF_EXPECTED, Seconds, UNTRACKED_MEMORY, WARNING_PAUSE},
     warning::Warning,
 };
-use crate::config::Service;
+use crate::config::{Service, Shed};
 
 #[derive(Default)]
 pub struct Vigil {
-    /// How long shedding has left a signal over its limit, nothing has been answered, and
-    /// latency has been over its limit without shedding.
-    lasted: [Seconds; 3],
+    /// How long shedding has left a signal over its limit, nothing has been answered, latency
+    /// has been over its limit without shedding, and the load has been beyond the gate's reach.
+    lasted: [Seconds; 4],
     warnings: Vec<Warning>,
     /// The warnings that have held lately, and when they last did.
     announced: Vec<(Warning, Duration)>,
@@ -45,16 +45,28 @@ impl Vigil {
             is_left_alone
                 && !decision.stalled
                 && over().any(|it| matches!(it.evidence, Evidence::Latency(..))),
+            (decision.is_engaged() || over().any(|it| matches!(it.evidence, Evidence::Line(..))))
+                && !decision.stalled
+                && signals.traffic.is_mostly_ungated()
+                && service.shed == Shed::Connections
+                && service.evict.is_empty(),
         ];
         let traffic = &signals.traffic;
         for (lasted, holds) in self.lasted.iter_mut().zip(conditions) {
             *lasted = if holds { *lasted + traffic.elapsed } else { 0.0 };
         }
-        let [unrelieved, stalled, out_of_reach] = self.lasted.map(|it| it > RELIEF_EXPECTED);
+        let [unrelieved, stalled, out_of_reach, ungated] =
+            self.lasted.map(|it| it > RELIEF_EXPECTED);
         let marks_missing = is_recent(traffic.unmarked_at) && !is_recent(traffic.marked_at);
         let of_note = [
             signals.blindness(service).map(Warning::Blind),
             decision.futility.map(Warning::LetGo),
+            signals
+                .turns
+                .untracked_at
+                .filter(|at| age(*at) < UNTRACKED_MEMORY)
+                .map(|_| Warning::Untracked),
+            (ungated && decision.futility.is_none()).then_some(Warning::OpenConnections),
             stalled.then_some(Warning::Stalled),
             out_of_reach.then_some(Warning::LatencyOutOfReach),
         ];
@@ -72,7 +84,7 @@ impl Vigil {
         self.announced.extend(news.iter().map(|warning| (warning.clone(), now)));
         let for_status_only = [
             decision.p0_overload.then_some(Warning::P0Overload),
-            unrelieved.then_some(Warning::Unrelieved),
+            (unrelieved && !ungated).then_some(Warning::Unrelieved),
             marks_missing.then_some(Warning::MarksMissing),
         ];
         self.warnings.extend(for_status_only.into_iter().flatten());

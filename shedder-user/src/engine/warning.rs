@@ -49,6 +49,9 @@ pub enum Warning {
     Stuck(String, Option<u32>),
     Blind(Blindness),
     MarksMissing,
+    /// The load comes over open connections, whose requests are not shed.
+    OpenConnections,
+    Untracked,
 }
 
 impl fmt::Display for Warning {
@@ -71,7 +74,7 @@ impl fmt::Display for Warning {
                 "stopped shedding, since it did not shorten the wait; look for load that does not come through the protected ports"
             }
             Self::LetGo(Futility::OpenConnections) => {
-                "stopped shedding, since the load comes over connections that are already open; set `evict`"
+                "stopped shedding, since the load comes over connections that are already open; set `shed = \"requests\"`"
             }
             Self::LatencyOutOfReach => {
                 "latency is over its limit although requests do not queue, so shedding would not meet it; raise the limit, or lower `percentile` below the share of long polls"
@@ -81,7 +84,13 @@ impl fmt::Display for Warning {
                 "P0 alone is more than the service can take, and P0 is never shed; add capacity or a quota"
             }
             Self::Unrelieved => {
-                "shedding is not lowering pressure; if the load comes over connections that are already open, set `evict`"
+                "shedding is not lowering pressure; if the load comes over connections that are already open, set `shed = \"requests\"` or `evict`"
+            }
+            Self::OpenConnections => {
+                "requests wait, and most come over connections that are already open, which refusing new ones does not touch; set `shed = \"requests\"`"
+            }
+            Self::Untracked => {
+                "some open connections are untracked, so their requests always pass: the table is full, or they use MPTCP; spread them over more hosts"
             }
             Self::MarksMissing => {
                 "sources are trusted but nothing from them arrives marked; something on the path may be clearing DSCP"

@@ -4,6 +4,7 @@
 //! cgroups, processes or sockets there are is read at its own pace and handed to it.
 
 mod census;
+mod closer;
 mod conversations;
 pub mod exposition;
 mod resources;

@@ -4,6 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use shedder_common::{counters::ServiceCounters, maps::Sample};
 
+use super::closer::Closer;
 use crate::{
     config::Service,
     discovery::{ServiceScope, SocketTables},
@@ -32,6 +33,7 @@ pub struct Watcher {
     scope: Known<ServiceScope>,
     local_end: Option<SocketAddr>,
     probes: Vec<Connection>,
+    closer: Closer,
     next: Observation,
     counters: ServiceCounters,
     has_backlog: bool,
@@ -47,6 +49,7 @@ impl Default for Watcher {
             scope: Err(Unknown::Pending),
             local_end: None,
             probes: Vec::new(),
+            closer: Closer::default(),
             next: Observation::default(),
             counters: ServiceCounters::default(),
             has_backlog: false,
@@ -62,7 +65,7 @@ impl Watcher {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        self.missing.iter().map(ToString::to_string).collect()
+        self.missing.iter().map(ToString::to_string).chain(self.closer.warning()).collect()
     }
 
     pub fn take(&mut self, finding: Finding) {
@@ -76,8 +79,8 @@ impl Watcher {
         }
     }
 
-    /// Takes note of a completed handshake that the XDP program sampled.
-    pub fn saw_handshake(&mut self, &Sample { tuple, at, interface, .. }: &Sample) {
+    /// Takes note of a completed handshake or a cut connection that the XDP program reported.
+    pub fn saw(&mut self, &Sample { tuple, at, interface, kind, .. }: &Sample) {
         let Ok(scope) = &self.scope else { return };
         let peer = SocketAddr::new(tuple.source.into(), tuple.source_port());
         let on_wire = SocketAddr::new(tuple.destination.into(), tuple.destination_port());
@@ -85,7 +88,10 @@ impl Watcher {
         let translated =
             self.local_end.filter(|end| scope.is_elsewhere() && end.is_ipv4() == peer.is_ipv4());
         let connection = Connection { local: translated.unwrap_or(on_wire), peer, interface };
-        self.next.handshakes.push((connection, Duration::from_nanos(at)));
+        match kind {
+            Sample::CUT => self.closer.add(connection, Duration::from_nanos(at)),
+            _ => self.next.handshakes.push((connection, Duration::from_nanos(at))),
+        }
     }
 
     pub fn observe(
@@ -95,6 +101,9 @@ impl Watcher {
         counters: ServiceCounters,
         tables: &mut SocketTables,
     ) -> Observation {
+        if let Some(scope) = self.scope.as_ref().ok().filter(|_| self.closer.is_due()) {
+            self.closer.close(tables.diag(&scope.namespace));
+        }
         let mut observation = Observation { counters, ..std::mem::take(&mut self.next) };
         // On a grid, so that all idle services share one listing.
         let period = now.as_millis() / IDLE_PERIOD.as_millis();

@@ -2,6 +2,7 @@
 
 mod ids;
 pub mod native;
+pub mod native_ledger;
 pub mod native_timing;
 mod tree;
 
@@ -16,7 +17,7 @@ use shedder_common::{
 };
 use tree::Forest;
 
-use crate::config::{Config, ConfigError, LIFELINES, Prefix, QuotaLimit, Service};
+use crate::config::{Config, ConfigError, LIFELINES, Prefix, QuotaLimit, Service, Shed};
 
 /// A configuration in the form that the XDP program reads.
 pub struct Compiled {
@@ -33,6 +34,11 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
 
     let mut features = 0;
     for service in &config.services {
+        let sheds_requests = service.shed == Shed::Requests;
+        for spec in service.ports.iter().filter(|spec| sheds_requests && spec.is_tcp()) {
+            spec.bounds()
+                .for_each(|port| rules.turn_ports[usize::from(port / 8)] |= 1 << (port % 8));
+        }
         *rules.services.get_mut(ids.service(&service.name).index()).expect("ids are in range") =
             rules::Service {
                 actions: rules::Service::pack_actions(service.actions),
@@ -40,11 +46,13 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
                 inherit: service.inherit.into(),
                 evicts: (!service.evict.is_empty()).into(),
                 retry_after_secs: service.retry_after.as_secs_f64().ceil() as u32,
+                max_hold_millis: u32::from(sheds_requests) * service.max_hold.as_millis() as u32,
             };
         let needs = [
             (service.ports.iter().any(|spec| !spec.is_tcp()), Settings::DATAGRAMS),
             (service.actions.contains(&Action::Http503), Settings::RESPONDER),
             (service.inherit, Settings::INHERIT),
+            (sheds_requests, Settings::TURNS),
         ];
         features |= needs.iter().filter(|(needed, _)| *needed).map(|(_, bit)| bit).sum::<u64>();
     }

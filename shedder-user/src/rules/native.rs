@@ -5,7 +5,8 @@ use std::cell::{Cell, RefCell};
 use bytemuck::{Zeroable, zeroed_vec};
 use shedder_common::{
     MAX_GROUPS, MAX_SERVICES, Tier,
-    counters::{GroupCounters, ServiceCounters},
+    counters::{GroupCounters, ServiceCounters, TurnCounters},
+    fair::{self, USAGE_SLOTS},
     flow::Keys,
     gate::{Gate, Meter},
     maps::{
@@ -15,6 +16,7 @@ use shedder_common::{
     mptcp::{LISTENER_SLOTS, ListenerSlot},
     packet::Tuple,
     rules::{GroupId, Rules, ServiceId},
+    turns::{self, TURN_SLOTS},
 };
 
 use super::Compiled;
@@ -32,6 +34,9 @@ pub struct NativeMaps {
     exchanges: Vec<[Word; 2]>,
     open: Vec<Word>,
     listeners: Vec<ListenerSlot>,
+    turns: Vec<turns::Slot>,
+    usage: Vec<Word>,
+    turn_counters: RefCell<Vec<TurnCounters>>,
     counters: RefCell<Vec<ServiceCounters>>,
     group_counters: RefCell<Vec<GroupCounters>>,
     unparsed: Cell<u64>,
@@ -56,6 +61,9 @@ impl NativeMaps {
             exchanges: zeroed_vec(EXCHANGE_SLOTS),
             open: zeroed_vec(OPEN_SLOTS),
             listeners: zeroed_vec(LISTENER_SLOTS),
+            turns: zeroed_vec(TURN_SLOTS),
+            usage: zeroed_vec(USAGE_SLOTS),
+            turn_counters: RefCell::new(zeroed_vec(MAX_SERVICES)),
             counters: RefCell::new(zeroed_vec(MAX_SERVICES)),
             group_counters: RefCell::new(zeroed_vec(MAX_GROUPS)),
             unparsed: Cell::new(0),
@@ -78,6 +86,10 @@ impl NativeMaps {
 
     pub fn counters(&self, service: ServiceId) -> ServiceCounters {
         self.counters.borrow()[service.index()]
+    }
+
+    pub fn turn_counters(&self, service: ServiceId) -> TurnCounters {
+        self.turn_counters.borrow()[service.index()]
     }
 
     pub fn unparsed(&self) -> u64 {
@@ -141,6 +153,22 @@ impl Maps for NativeMaps {
 
     fn count(&self, service: ServiceId, update: impl FnOnce(&mut ServiceCounters)) {
         update(&mut self.counters.borrow_mut()[service.index()]);
+    }
+
+    fn turn(&self, slot: u32) -> Option<&turns::Slot> {
+        self.turns.get(slot as usize)
+    }
+
+    fn usage(&self, slot: u16) -> Option<&Word> {
+        self.usage.get(usize::from(slot))
+    }
+
+    fn admits_fairly(&self, service: ServiceId, tier: Tier, allowance: u32, source: u64) -> bool {
+        fair::admits(self, service, tier, allowance, source).unwrap_or(true)
+    }
+
+    fn count_turn(&self, service: ServiceId, update: impl FnOnce(&mut TurnCounters)) {
+        update(&mut self.turn_counters.borrow_mut()[service.index()]);
     }
 
     fn count_group(&self, group: GroupId, update: impl FnOnce(&mut GroupCounters)) {

@@ -87,10 +87,18 @@ impl Snapshot {
         let replies = self.split_by("outcome", |ServiceStatus { replies, .. }| {
             named(&[("reset", replies.reset), ("http-503", replies.http_503), ("dropped", replies.dropped), ("failed", replies.failed)])
         });
+        let of_requests = |count: fn(&TierStatus) -> u64| self.split_by("tier", |service| {
+            let tiers = service.tiers.iter().filter(|_| service.sheds_requests());
+            tiers.map(|tier| (tier.tier.to_string(), count(tier) as f64)).collect::<Vec<_>>()
+        });
         vec![
             ("admitted", "Connection attempts admitted", self.per_tier(|tier| tier.admitted)),
             ("shed", "Connection attempts refused", self.per_tier(|tier| tier.shed)),
             ("would_shed", "Connection attempts admitted only because of dry-run", self.per_tier(|tier| tier.would_shed)),
+            ("requests_admitted", "Requests admitted, at once or after being held", of_requests(|tier| tier.requests_admitted)),
+            ("requests_shed", "Requests on open connections that were held, reset or given a 503", of_requests(|tier| tier.requests_shed)),
+            ("requests_would_shed", "Requests admitted only because of dry-run", of_requests(|tier| tier.requests_would_shed)),
+            ("untracked_segments", "Segments passed because their connection is not tracked", self.per_service(|service| service.sheds_requests().then_some(service.untracked as f64))),
             ("retries", "Attempts that were retransmissions of a refused one", self.per_tier(|tier| tier.retries)),
             ("retries_admitted", "Retransmissions of a refused attempt that were admitted", self.per_tier(|tier| tier.retries_admitted)),
             ("evicted", "Open connections closed", self.per_tier(|tier| tier.evicted)),
@@ -123,8 +131,8 @@ impl Snapshot {
             ("shedding", "Whether anything is being refused, or in dry-run would be", flag(|service| service.shedding)),
             ("keep_tier", "The lowest tier still admitted: 3 is every tier, 0 only P0", self.per_service(|service| Some(service.keep_tier.into()))),
             ("pressure", "The signals combined, where 1 is at the limit; absent when all are unknown", self.per_service(|service| service.pressure)),
-            ("admit_rate", "Connections a second that the adaptive law admits, while engaged", self.per_service(|service| service.admit_rate)),
-            ("capacity", "Connections a second that the service is thought to manage, while engaged", self.per_service(|service| service.capacity)),
+            ("admit_rate", "Connections or requests a second that the adaptive law admits, while engaged", self.per_service(|service| service.admit_rate)),
+            ("capacity", "Connections or requests a second that the service is thought to manage, while engaged", self.per_service(|service| service.capacity)),
             ("p0_overload", "Whether P0 alone is more than the service manages", flag(|service| service.p0_overload)),
             ("blind", "Whether traffic arrives whose overload no signal could show", flag(|service| service.blind.is_some())),
             ("dry_run", "Whether the service is in dry-run", flag(|service| service.dry_run)),

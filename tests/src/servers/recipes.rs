@@ -45,8 +45,9 @@ pub(super) fn start(spec: Spec, pair: &Pair, directory: &Path) -> Result<(Tree, 
         Kind::Http2 => (site.go_with_http2()?, None),
         Kind::Tomcat => (site.tomcat()?, None),
         Kind::Tls => (site.nginx_with_tls()?, Some(site.gunicorn(&["--bind", BACKEND])?)),
+        Kind::Postgres => (site.postgres(PORT)?, None),
         Kind::Pgbouncer => {
-            let postgres = site.postgres()?;
+            let postgres = site.postgres(5432)?;
             (site.pgbouncer()?, Some(postgres))
         }
         Kind::Threads(quirk) => {
@@ -199,18 +200,24 @@ impl Site<'_> {
         self.run(&["env", &base, options, "/usr/share/tomcat10/bin/catalina.sh", "run"])
     }
 
-    fn postgres(&self) -> Result<Tree> {
+    fn postgres(&self, port: u16) -> Result<Tree> {
         let version = installed_version("/usr/lib/postgresql", "bin/initdb")?;
         let programs = format!("/usr/lib/postgresql/{version}/bin");
         self.prepare(&format!(
             "install -d -o postgres pg; {} {programs}/initdb --no-sync --no-locale --auth trust pg/data",
             AS_POSTGRES.join(" ")
         ))?;
+        self.write_identity()?;
+        self.prepare(&format!(
+            "install -o postgres -m 600 tls.pem pg/data/server.key; cp tls.pem pg/data/server.crt
+             echo 'host all all all trust' >>pg/data/pg_hba.conf
+             printf '%s\n' 'port = {port}' \"listen_addresses = '*'\" 'ssl = on' 'fsync = off' >>pg/data/postgresql.conf"
+        ))?;
         let (postgres, sockets) = (format!("{programs}/postgres"), format!("{}/pg", self.here));
         let tree =
             self.run(&[&AS_POSTGRES[..], &[&postgres, "-D", "pg/data", "-k", &sockets]].concat())?;
         // After a failed login, PgBouncer would wait 15 s before the next.
-        let ready = format!("{programs}/pg_isready -h {sockets} -U postgres");
+        let ready = format!("{programs}/pg_isready -h {sockets} -p {port} -U postgres");
         wait_until("PostgreSQL is ready", secs(30), || Ok(self.prepare(&ready).is_ok()))?;
         Ok(tree)
     }

@@ -31,6 +31,8 @@ pub enum Kind {
     Tomcat,
     /// nginx with TLS, then gunicorn.
     Tls,
+    /// With TLS for the clients that ask for it.
+    Postgres,
     /// PgBouncer, then PostgreSQL.
     Pgbouncer,
     /// The lab's own, with a thread a connection in front of a pool.
@@ -66,7 +68,7 @@ impl Spec {
         let protocol = match self.kind {
             Kind::Tls => Protocol::Tls,
             Kind::Http2 => Protocol::Http2,
-            Kind::Pgbouncer => Protocol::Postgres,
+            Kind::Postgres | Kind::Pgbouncer => Protocol::Postgres,
             Kind::Threads(Quirk::SpeaksFirst) => Protocol::Greeted,
             Kind::Threads(Quirk::Mptcp) => Protocol::Mptcp,
             _ => Protocol::Http,

@@ -1,5 +1,6 @@
-//! The tc programs that time requests. They only read packets, and hand every one on.
+//! The tc programs that time requests and keep the ledger of turns. They only read packets, and hand every one on.
 
+mod ledger;
 mod maps;
 mod skb;
 
@@ -50,16 +51,17 @@ fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
     // Or the compiler would mask before swapping bytes, after which older verifiers know no bounds.
     let ports = opaque(u32::from_be_bytes(*frame.bytes(headers.transport)?) as usize);
     let rules = crate::maps::rules()?;
-    let side = senders.iter().find(|side| {
-        let port = if **side == Side::Client { ports } else { ports >> 16 };
-        timing::is_of_interest(rules, port as u16, scope)
-    })?;
+    let port = |side: Side| (if side == Side::Client { ports } else { ports >> 16 }) as u16;
+    let side = senders.iter().find(|side| timing::is_of_interest(rules, port(**side), scope))?;
     let (headers, only_observed) = (pack(&headers), u32::from(scope == Scope::Observed));
     // Were the result unused, the compiler would drop the return value that the verifier requires.
     core::hint::black_box(match side {
         Side::Client => time_client(skb, headers, only_observed),
         Side::Server => time_server(skb, headers, only_observed),
     });
+    if scope == Scope::ProtectedAndObserved && rules.takes_turns(port(*side)) {
+        core::hint::black_box(ledger::note_turn(skb, headers, (*side == Side::Server).into()));
+    }
     Some(())
 }
 

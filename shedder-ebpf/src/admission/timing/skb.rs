@@ -85,7 +85,7 @@ impl Details for SkbDetails {
 /// A global function, as is the next, so that its loop is verified once.
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn read_content(skb: *mut __sk_buff, payload: u32, len: u32) -> u64 {
+pub fn read_content(skb: *mut __sk_buff, payload: u32, len: u32) -> u64 {
     let at = |offset: u32| {
         // A word, since clearing an array would take a call.
         let (mut word, offset) = (0_u64, payload.wrapping_add(offset));

@@ -30,6 +30,7 @@ fn reason_name(reason: Reason) -> &'static str {
         Reason::AlreadyAdmitted => "already-admitted",
         Reason::DryRun => "dry-run",
         Reason::Refused => "below-keep-tier",
+        Reason::Held => "held",
         Reason::Exchange => "refused-connection",
     }
 }
@@ -48,6 +49,9 @@ pub fn write_line(
     if let Some(Outcome { service: Some(service), tier: Some(tier), .. }) = outcome {
         write!(out, ", \"tier\": \"{tier}\", \"service\": ")?;
         serde_json::to_writer(&mut *out, &ids.service_name(service))?;
+    }
+    if outcome.is_some_and(|outcome| outcome.is_turn) {
+        out.write_all(b", \"request\": true")?;
     }
     out.write_all(b"}\n")
 }

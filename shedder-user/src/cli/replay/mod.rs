@@ -16,14 +16,14 @@ use progress::Progress;
 use shedder_common::{
     Tier,
     packet::{Headers, Skip},
-    verdict::decide,
+    verdict::{Verdict, decide},
 };
 use summary::Summary;
 
 use crate::{
     capture::{self, Captured, Ending},
-    config::Source,
-    rules::{Ids, compile, native::NativeMaps},
+    config::{Shed, Source},
+    rules::{Ids, compile, native::NativeMaps, native_ledger::note_turn},
 };
 
 /// Run a packet capture through the kernel's own verdict logic; needs no privileges
@@ -56,6 +56,7 @@ impl Replay {
         let config = Source::file(&self.config).load()?;
         let ids = Ids::default().carried_to(&config);
         let mut maps = NativeMaps::new(compile(&config, &ids)?);
+        let sheds_requests = config.services.iter().any(|service| service.shed == Shed::Requests);
         let shown = self.capture.display();
         let file = (self.capture.as_os_str() != "-").then(|| File::open(&self.capture)).transpose();
         let file = file.with_context(|| format!("cannot open {shown}"))?;
@@ -77,6 +78,10 @@ impl Replay {
             }
             let frame = record.frame(&mut scratch)?;
             let outcome = (!is_too_short(&frame)).then(|| decide(&frame, &maps));
+            let passes = |verdict| matches!(verdict, Verdict::Pass | Verdict::Mark(_));
+            if sheds_requests && outcome.is_some_and(|outcome| passes(outcome.verdict)) {
+                note_turn(&maps, frame.kept_bytes(), frame.wire_len);
+            }
             summary.add(outcome);
             if self.json {
                 json::write_line(&mut out, summary.frames, outcome, &ids)?;

@@ -15,21 +15,27 @@ pub struct Summary {
     pub frames: u64,
     /// Those whose headers the snap length cut.
     too_short: u64,
-    /// Admitted, refused, and admitted only by dry-run.
-    attempts: BTreeMap<(ServiceId, Tier), [u64; 3]>,
+    attempts: Counts,
+    turns: Counts,
 }
+
+/// Admitted, refused, and admitted only by dry-run.
+type Counts = BTreeMap<(ServiceId, Tier), [u64; 3]>;
 
 impl Summary {
     pub fn add(&mut self, outcome: Option<Outcome>) {
         self.frames += 1;
         self.too_short += u64::from(outcome.is_none());
-        if let Some(Outcome { service: Some(service), tier: Some(tier), reason, .. }) = outcome {
+        if let Some(Outcome { service: Some(service), tier: Some(tier), reason, is_turn, .. }) =
+            outcome
+        {
             let column = match reason {
                 Reason::Refused => 1,
                 Reason::DryRun => 2,
                 _ => 0,
             };
-            self.attempts.entry((service, tier)).or_default()[column] += 1;
+            let counts = if is_turn { &mut self.turns } else { &mut self.attempts };
+            counts.entry((service, tier)).or_default()[column] += 1;
         }
     }
 
@@ -44,19 +50,22 @@ impl Summary {
                 dry_run,
             ]
         };
-        let rows: Vec<_> = self.attempts.iter().map(row).collect();
+        let table = |counts: &Counts| {
+            let header = ["service", "tier", "admitted", "refused", "refused but for dry-run"];
+            text::table("  ", header, &counts.iter().map(row).collect::<Vec<_>>())
+        };
         let attempts: u64 = self.attempts.values().flatten().sum();
         let mut out = format!(
             "{} frames, of which {attempts} are new connections to protected ports; keep-tier {}\n",
             self.frames,
             keep.index()
         );
-        if !rows.is_empty() {
-            out += &text::table(
-                "  ",
-                ["service", "tier", "admitted", "refused", "refused but for dry-run"],
-                &rows,
-            );
+        if attempts > 0 {
+            out += &table(&self.attempts);
+        }
+        if let turns @ 1.. = self.turns.values().flatten().sum::<u64>() {
+            out +=
+                &format!("{turns} begin a request on an open connection\n{}", table(&self.turns));
         }
         if self.too_short > 0 {
             out += &format!(

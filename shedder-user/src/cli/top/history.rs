@@ -11,7 +11,7 @@ use crate::status::{ServiceStatus, Status};
 
 const KEPT: usize = 200;
 
-/// For each tier, attempts admitted and shed a second.
+/// For each tier, attempts or requests admitted and shed a second.
 pub type Rates = [[f64; 2]; 4];
 
 #[derive(Default)]
@@ -26,7 +26,11 @@ pub struct History {
 }
 
 fn counts(service: &ServiceStatus, tier: usize) -> [u64; 2] {
-    service.tiers.get(tier).map_or([0; 2], |tier| [tier.admitted, tier.shed + tier.would_shed])
+    service.tiers.get(tier).map_or([0; 2], |tier| {
+        // A refused connection is a refused request too.
+        let shed = tier.shed + tier.would_shed + tier.requests_shed + tier.requests_would_shed;
+        [if service.sheds_requests() { tier.requests_admitted } else { tier.admitted }, shed]
+    })
 }
 
 impl History {

@@ -159,6 +159,7 @@ fn tiers<'a>(
         Line::from(format!("{tier:4} {}  {}", column(0), column(1)))
     };
     let (shed, wide) = (if service.dry_run { "would shed/s" } else { "shed/s" }, length + 11);
-    let header = Line::from(format!("tier {:>wide$}  {shed:>wide$}", "admitted/s")).underlined();
+    let admitted = if service.sheds_requests() { "requests admitted/s" } else { "admitted/s" };
+    let header = Line::from(format!("tier {admitted:>wide$}  {shed:>wide$}")).underlined();
     [Line::default(), header].into_iter().chain(Tier::ALL.map(row)).collect()
 }

@@ -8,6 +8,8 @@ use std::{
     time::Duration,
 };
 
+use shedder_common::maps::Sample;
+
 use super::{
     messages::{News, Notes, Round, ToControl, ToObserver},
     requests::RequestTimer,
@@ -15,6 +17,7 @@ use super::{
 };
 use crate::{
     clock,
+    config::Shed,
     daemon::{
         evict::Closed,
         plan::{Plan, Slot},
@@ -109,12 +112,15 @@ impl Observer {
         self.take_news();
         for sample in self.samples.by_ref().take(SAMPLES_PER_TICK) {
             match self.services.by_index(sample.service.into()) {
-                Some(state) if sample.refused == 0 => state.watcher.saw_handshake(&sample),
+                Some(state) if sample.kind != Sample::REFUSAL => state.watcher.saw(&sample),
                 Some(state) => state.shed_sources.saw(sample.tuple.source.into()),
                 None => {}
             }
         }
-        let counters = self.services.0.iter().map(|(slot, _)| self.counters.service(slot.id));
+        let counters = self.services.0.iter().map(|(slot, _)| {
+            let turns = (slot.service.shed == Shed::Requests).then(|| self.counters.turns(slot.id));
+            anyhow::Ok((self.counters.service(slot.id)?, turns.transpose()?))
+        });
         let counters = match counters.collect::<Result<Vec<_>, _>>() {
             Ok(counters) => counters,
             Err(error) => {
@@ -125,12 +131,14 @@ impl Observer {
         };
         self.requests.catch_up(now);
         let mut observations = Vec::new();
-        for ((slot, state), counters) in self.services.0.iter_mut().zip(counters) {
-            let refused = counters.tiers.iter().map(|it| it.shed + it.would_shed).sum();
-            state.shed_sources.apportion(refused);
+        for ((slot, state), (counters, turns)) in self.services.0.iter_mut().zip(counters) {
+            let refused = counters.tiers.iter().map(|it| it.shed + it.would_shed);
+            let refused_turns =
+                turns.iter().flat_map(|it| it.tiers).map(|it| it.shed + it.would_shed);
+            state.shed_sources.apportion(refused.chain(refused_turns).sum());
             let seen = state.watcher.observe(now, &slot.service, counters, &mut self.tables);
             let requests = Some(self.requests.take(slot));
-            observations.push((slot.clone(), Observation { requests, ..seen }));
+            observations.push((slot.clone(), Observation { requests, turns, ..seen }));
         }
         Round { at: now, observations }
     }

@@ -8,6 +8,7 @@ mod queue;
 mod requests;
 mod stall;
 mod traffic;
+mod turns;
 
 pub use average::fade;
 pub use cpu::CpuMeter;
@@ -17,3 +18,4 @@ pub use queue::QueueMeter;
 pub use requests::RequestBook;
 pub use stall::StallMeter;
 pub use traffic::Traffic;
+pub use turns::Turns;

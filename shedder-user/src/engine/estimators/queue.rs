@@ -62,7 +62,7 @@ impl QueueMeter {
             start,
             end: now,
             arrived: [traffic.work.connections, traffic.datagram_bytes as f64],
-            cost: (traffic.work.arrived / traffic.work.connections).max(1.0),
+            cost: (traffic.work.connected / traffic.work.connections).max(1.0),
         });
     }
 

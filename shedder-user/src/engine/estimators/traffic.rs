@@ -7,7 +7,7 @@ use std::{array::from_fn, time::Duration};
 
 use shedder_common::{
     classify::Marking,
-    counters::{ServiceCounters, TierCounters, zip_words},
+    counters::{ServiceCounters, TierCounters, TierTurns, zip_words},
 };
 
 use super::average::{ArrivalRate, fade};
@@ -16,8 +16,10 @@ use crate::engine::{TICK, tuning::*};
 /// What the timed requests add to the counters on one tick.
 #[derive(Clone, Copy, Debug)]
 pub struct Timed {
-    /// For each tier, the requests that came over connections that were already open.
+    /// For each tier, the requests that came over open connections and needed no token.
     pub later: [Requests; 4],
+    /// Those that did need one.
+    pub turns: [TierTurns; 4],
     /// What a request of each tier costs.
     pub costs: [Times; 4],
     /// How long an answer usually takes.
@@ -34,6 +36,7 @@ impl Default for Timed {
     fn default() -> Self {
         Self {
             later: [0.0; 4],
+            turns: Default::default(),
             costs: [1.0; 4],
             response_time: 0.0,
             unevenness: ASSUMED_UNEVENNESS,
@@ -46,6 +49,7 @@ impl Default for Timed {
 #[derive(Clone, Copy, Debug, Default)]
 struct TierTraffic {
     attempts: ArrivalRate,
+    turns: ArrivalRate,
     later: ArrivalRate,
     watched: f64,
     completed: f64,
@@ -71,8 +75,10 @@ impl TierTraffic {
 pub struct Work {
     /// The connections that reached the service, by number and by their work.
     pub connections: f64,
+    pub connected: f64,
+    /// The work that the gate let in: theirs, and that of turns.
     pub arrived: f64,
-    /// What came over open connections.
+    /// What came over open connections without passing the gate.
     pub later: f64,
     /// All that was asked for the first time, admitted or not, and its variance by chance.
     pub asked: f64,
@@ -86,6 +92,8 @@ pub struct Traffic {
     counted: Option<(Duration, ServiceCounters)>,
     /// Fading sums of the connections that reached the service, their costs, and those squared.
     admitted: [f64; 3],
+    /// Likewise, of the work that did not pass the gate.
+    ungated: f64,
     /// When a trusted source was last seen with a mark, and without one.
     pub marked_at: Option<Duration>,
     pub unmarked_at: Option<Duration>,
@@ -122,12 +130,17 @@ impl Traffic {
         (self.work, self.refused) = (Work::default(), 0);
         let memory = DEMAND_MEMORY_RESPONSES * timed.response_time;
         self.admitted = self.admitted.map(|sum| sum * (1.0 - fade(elapsed, MIX_MEMORY)));
+        self.ungated *= 1.0 - fade(elapsed, MIX_MEMORY);
         for (index, (tier, counts)) in self.tiers.iter_mut().zip(&growth.tiers).enumerate() {
             let TierCounters { admitted, shed, would_shed, retries, watched, completed, .. } =
                 *counts;
             let passed = admitted + would_shed + if index == 0 { growth.exempt } else { 0 };
             let (cost, later) = (timed.costs[index], timed.later[index]);
-            self.refused += shed + would_shed;
+            let turns = timed.turns[index];
+            let (taken, turned_down) =
+                (turns.admitted + turns.would_shed, turns.shed + turns.shed_again);
+            self.refused += shed + would_shed + turned_down + turns.would_shed;
+            tier.turns.add(elapsed, (taken + turned_down) as f64, memory);
             tier.attempts.add(elapsed, (passed + shed) as f64, memory);
             tier.later.add(elapsed, later, memory);
             if !overflowing {
@@ -139,11 +152,16 @@ impl Traffic {
             } else {
                 tier.completion()
             };
-            let arrived = completed as f64 + passed.saturating_sub(watched) as f64 * got_in;
-            let asked = (passed + shed).saturating_sub(retries) as f64 * tier.completion() + later;
-            self.work.connections += arrived;
+            let connections = completed as f64 + passed.saturating_sub(watched) as f64 * got_in;
+            let arrived = connections + taken as f64;
+            let asked = (passed + shed).saturating_sub(retries) as f64 * tier.completion()
+                + (taken + turned_down).saturating_sub(turns.again) as f64
+                + later;
+            self.work.connections += connections;
+            self.work.connected += connections * cost;
             self.work.arrived += arrived * cost;
             self.work.later += later * cost;
+            self.ungated += later * cost;
             self.work.asked += asked * cost;
             self.work.variance += asked * cost * cost;
             self.admitted = from_fn(|power| self.admitted[power] + arrived * cost.powi(power as _));
@@ -160,18 +178,26 @@ impl Traffic {
         (self.admitted[1] / self.admitted[0]).max(1.0)
     }
 
+    /// Whether most of the work that has reached the service lately did not pass the gate.
+    pub fn is_mostly_ungated(&self) -> bool {
+        self.ungated > self.admitted[1]
+    }
+
     /// The size of the pieces that most of that work came in.
     pub fn grain(&self) -> Times {
         (self.admitted[2] / self.admitted[1]).max(1.0)
     }
 
-    /// For each tier, the work a second that its new connections and all higher tiers' ask for.
+    /// For each tier, the work a second that it and all higher tiers ask of the gate.
     pub fn demand(&self) -> [PerSecond; 4] {
         let costs = self.attempt_costs();
-        cumulative(from_fn(|tier| self.tiers[tier].attempts.get() * costs[tier]))
+        cumulative(from_fn(|tier| {
+            let TierTraffic { attempts, turns, .. } = &self.tiers[tier];
+            attempts.get() * costs[tier] + turns.get() * self.timed.costs[tier]
+        }))
     }
 
-    /// Likewise, with what comes over open connections.
+    /// Likewise, with what does not pass the gate.
     pub fn load(&self) -> [PerSecond; 4] {
         let later = from_fn(|tier| self.tiers[tier].later.get() * self.timed.costs[tier]);
         let (later, demand) = (cumulative(later), self.demand());

@@ -84,7 +84,14 @@ impl Adaptive {
             return self.under_ceiling(situation, open);
         };
         let (demand, load) = (traffic.demand(), traffic.load());
-        let fits = |tier: &Tier| allowance.fits(load[tier.index()]);
+        let ungated = |tier: Tier| load[tier.index()] - demand[tier.index()];
+        let in_all = allowance.capacity + ungated(Tier::P3);
+        // What such a tier gave up would only go to lower ones' open connections.
+        let is_blameless = |tier: Tier| {
+            load[tier.index()] < FITTING_DEMAND * in_all
+                && 2.0 * (ungated(Tier::P3) - ungated(tier)) > in_all
+        };
+        let fits = |tier: &Tier| allowance.fits(load[tier.index()]) || is_blameless(*tier);
         let assured =
             Tier::ALL.into_iter().rfind(fits).unwrap_or(Tier::P0).max(situation.eviction.shield);
         // A tier stays until the higher ones clearly take the whole rate; till then the bucket decides.
@@ -97,14 +104,13 @@ impl Adaptive {
         if traffic.refused > 0 {
             self.refused_at = Some(now);
         }
-        let in_all = allowance.capacity + load[3] - demand[3];
         Decision {
             gate: Gate {
                 keep: self.keep,
                 meter: meter::rationing(
                     allowance.rate,
                     (assured, self.keep),
-                    traffic,
+                    situation,
                     self.clock_step,
                 ),
             },

@@ -102,6 +102,7 @@ impl Decision {
         }
         let (mut gate, token) = (Gate::keeping(tier), (1e9 / rate).max(1.0) as u32);
         gate.meter.cost_ns[tier.index()] = token;
+        gate.meter.turn_cost_ns[tier.index()] = token;
         gate.meter.allowance_ns[tier.index()] = TICK.as_nanos() as u32;
         gate.meter.max_debt_ns = token + TICK.as_nanos() as u32;
         Self { gate, shedding: true, ..self }

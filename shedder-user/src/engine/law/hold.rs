@@ -15,7 +15,7 @@ use crate::engine::{
 /// What an engaged regulator allows, in work a second.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Allowance {
-    /// For new connections.
+    /// For what passes the gate.
     pub rate: PerSecond,
     pub capacity: PerSecond,
     /// Tiers that together ask for less than this, over any connection, need no metering.
@@ -39,7 +39,7 @@ struct Target {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Hold {
-    /// What the service can take of new connections.
+    /// What the service can take of what passes the gate.
     capacity: PerSecond,
     /// And with what comes over open ones.
     pub throughput: PerSecond,
@@ -196,7 +196,9 @@ impl Hold {
                 Some(_) if detector.is_stalled(traffic) => STALLED_MEMORY,
                 // The first estimate is only a lower bound, and soon forgotten.
                 Some(_) => {
-                    let first = FIRST_MEMORY.max(traffic.timed.response_time);
+                    let first = FIRST_MEMORY
+                        .min(FIRST_SAMPLE / self.capacity)
+                        .max(traffic.timed.response_time);
                     memory(self.capacity, traffic).min(first + self.seconds_measured)
                 }
                 None => LEVEL_MEMORY,

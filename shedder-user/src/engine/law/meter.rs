@@ -2,7 +2,7 @@
 
 use shedder_common::{Tier, gate::Meter};
 
-use super::ceiling::Limit;
+use super::{ceiling::Limit, decision::Situation};
 use crate::engine::{estimators::Traffic, tuning::*};
 
 fn nanos(seconds: Seconds) -> u32 {
@@ -13,7 +13,7 @@ fn nanos(seconds: Seconds) -> u32 {
 pub(super) fn rationing(
     rate: PerSecond,
     (assured, keep): (Tier, Tier),
-    traffic: &Traffic,
+    &Situation { service, traffic, .. }: &Situation,
     clock_step: Seconds,
 ) -> Meter {
     if assured == keep {
@@ -24,7 +24,9 @@ pub(super) fn rationing(
     let base = (BURST_CLOCK_STEPS * clock_step).max(token);
     let longest_lead = LONGEST_LEAD.max(2.0 * traffic.timed.response_time);
     let lead = (BURST_CLOCK_STEPS * clock_step).max((TIER_LEAD + costliest) * token);
-    let lead = lead.min(longest_lead);
+    // A tier's quiet sources stand before its heavy ones, and still behind the next tier up.
+    let quiet_lead = f64::from(service.fair_share) * (QUIET_LEAD * lead).min(longest_lead);
+    let lead = lead.min(longest_lead) + quiet_lead;
     let mut allowance_ns = [nanos(RETRY_BURST * base); 5];
     for tier in Tier::ALL {
         let ranks_above_keep = keep.index().saturating_sub(tier.index()) as f64;
@@ -33,6 +35,8 @@ pub(super) fn rationing(
     }
     Meter {
         cost_ns: traffic.attempt_costs().map(|cost| nanos(token * cost)),
+        turn_cost_ns: traffic.timed.costs.map(|cost| nanos(token * cost)),
+        quiet_lead_ns: (quiet_lead * 1e9) as u32,
         allowance_ns,
         max_debt_ns: nanos(base + Tier::ALL.len() as f64 * lead),
         ..Meter::default()
@@ -48,8 +52,11 @@ pub(super) fn capping(
     let base = (burst / rate).max(BURST_CLOCK_STEPS * clock_step);
     // A share of the burst sets each tier apart from the next.
     let allowance = |ranks_above_p3: f64| nanos(base * (1.0 + CEILING_LEAD * ranks_above_p3));
+    let cost_ns = traffic.timed.costs.map(|cost| nanos(cost.round() / rate));
     Meter {
-        cost_ns: traffic.timed.costs.map(|cost| nanos(cost.round() / rate)),
+        cost_ns,
+        turn_cost_ns: cost_ns,
+        quiet_lead_ns: 0,
         allowance_ns: [3.0, 2.0, 1.0, 0.0, 0.0].map(allowance),
         max_debt_ns: allowance(3.0),
         pays_on_completion: 1,

@@ -34,7 +34,9 @@ impl Throughput {
         self.proven *= 1.0 - fade(traffic.elapsed, PROOF_MEMORY);
         // What it did with quick requests says nothing of slow ones.
         let time = traffic.timed.response_time;
-        if self.certain >= self.proven || self.proven_at > 0.0 && time > STALE_PROOF * self.proven_at {
+        if self.certain >= self.proven
+            || self.proven_at > 0.0 && time > STALE_PROOF * self.proven_at
+        {
             (self.proven, self.proven_at) = (self.certain.max(0.0), time);
         } else if self.proven_at == 0.0 {
             self.proven_at = time;

@@ -8,6 +8,7 @@ mod packet;
 mod plot;
 mod refuse;
 mod replay;
+mod requests;
 mod servers;
 mod timing;
 
@@ -40,6 +41,8 @@ enum Which {
     Replay,
     /// Real servers, overloaded and only seeming so, with shedder and without
     Servers,
+    /// Shedding requests: closing the server's socket, pgbench, and the integrity of exchanges
+    Requests,
 }
 
 #[derive(clap::Args)]
@@ -69,6 +72,7 @@ impl Bench {
             Which::Daemon => daemon::run(rounds, &self.only),
             Which::Timing => timing::run(self.rounds.unwrap_or(7), &self.only),
             Which::Replay => replay::run(self.rounds.unwrap_or(5)),
+            Which::Requests => requests::run(rounds, &self.only),
             Which::Servers => self.servers.run(rounds, &self.only),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);

@@ -20,6 +20,7 @@ use shedder_common::{Tier, packet::ACK};
 use super::{Figures, PORT, interleave, print_header, print_row};
 
 const REPEAT: u32 = 1_000_000;
+const REQUESTS: &str = "shed = 'requests'";
 
 /// `services` services and `groups` quota groups, with `prefixes` prefixes in all. The client is
 /// trusted, and in the last group if there are any.
@@ -113,6 +114,11 @@ pub fn run(rounds: usize) -> Result<()> {
         Subject::shedder(
             "with `http-503` for another tier",
             &config(1, 0, 2, "action = { P3 = \"http-503\" }")?,
+        )?,
+        Subject::shedder("with `shed = \"requests\"`", &config(1, 0, 2, REQUESTS)?)?,
+        Subject::shedder(
+            "with that on another port",
+            &(config(1, 0, 2, "")? + &format!("[[service]]\nname = 'b'\nports = [1]\n{REQUESTS}")),
         )?,
     ];
     Side::Server.pin_thread()?;

@@ -10,6 +10,8 @@ use lab::{
     servers::{Kind, Spec, threads::Quirk},
 };
 
+use super::gateway::Gateway;
+
 /// What the clients do beyond plain requests.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Traffic {
@@ -34,6 +36,8 @@ pub enum Traffic {
     Abandoning,
     /// In the background from the onset: two connections a second to a port that never accepts.
     StuckPort,
+    /// In the background: a second source in P2, which sends a thirtieth of what the first does.
+    QuietNeighbour(Connections),
 }
 
 /// What befalls the server or the daemon.
@@ -70,6 +74,9 @@ pub struct Case {
     pub traffic: Traffic,
     pub incident: Incident,
     pub signal: Option<Extra>,
+    /// The action, if requests are shed.
+    pub requests: Option<&'static str>,
+    pub gateway: Option<Gateway>,
 }
 
 impl Case {
@@ -83,7 +90,16 @@ impl Case {
     }
 
     fn group(&self) -> &'static str {
-        if self.is_overload() { "overloads" } else { "look-alikes" }
+        let is_fair = matches!(self.traffic, Traffic::QuietNeighbour(_));
+        match self.is_overload() {
+            _ if self.requests.is_some() || self.gateway.is_some() || is_fair => "pools",
+            true => "overloads",
+            false => "look-alikes",
+        }
+    }
+
+    fn shedding_requests(self, action: &'static str) -> Self {
+        Self { requests: Some(action), ..self }
     }
 
     fn with(self, traffic: Traffic) -> Self {
@@ -97,7 +113,17 @@ impl Case {
 
 fn overload(name: &str, server: Spec, load: f64) -> Case {
     let (traffic, incident) = (Traffic::Plain, Incident::None);
-    Case { name: name.into(), server, calm: 0.7, load, traffic, incident, signal: None }
+    Case {
+        name: name.into(),
+        server,
+        calm: 0.7,
+        load,
+        traffic,
+        incident,
+        signal: None,
+        requests: None,
+        gateway: None,
+    }
 }
 
 fn steady(name: &str, server: Spec, load: f64) -> Case {
@@ -144,7 +170,6 @@ fn overloads() -> Vec<Case> {
         overload("php-collapsed", PHP, 4.0).upon(Incident::LateStart),
         Case { signal: Some(Extra::Scraped), ..overload("http2-scraped-4x", HTTP2, 4.0) },
         overload("kept-alive-4x", NODE, 4.0).with(Traffic::Pooled(Connections::KeptAlive)),
-        overload("capped-pools-4x", NODE, 4.0).with(Traffic::Pooled(Connections::KeptAliveUpTo(64))),
     ]
 }
 
@@ -175,6 +200,38 @@ fn look_alikes() -> Vec<Case> {
     ]
 }
 
+#[rustfmt::skip]
+fn pools() -> Vec<Case> {
+    let (kept, mut cases) = (Traffic::Pooled(Connections::KeptAlive), Vec::new());
+    for (name, server) in [("plain", NODE), ("tls", Spec::of(Kind::Tls))] {
+        for (pool, traffic) in [("", kept), ("-64", Traffic::Pooled(Connections::KeptAliveUpTo(64)))] {
+            for action in ["drop", "reset", "http-503"] {
+                cases.extend([4.0, 10.0].map(|load| {
+                    overload(&format!("{name}{pool}-{action}-{load}x"), server, load).with(traffic).shedding_requests(action)
+                }));
+            }
+        }
+    }
+    for load in [4.0, 10.0] {
+        let through = |name: &str, gateway| Case { gateway: Some(gateway), ..overload(&format!("{name}-{load}x"), NODE, load).with(kept) };
+        cases.extend([
+            through("via-nginx", Gateway::Nginx).shedding_requests("http-503"),
+            through("via-haproxy", Gateway::Haproxy).shedding_requests("http-503"),
+            through("haproxy-queue", Gateway::Queue),
+        ]);
+    }
+    let scraped = Case { signal: Some(Extra::Scraped), ..overload("channels-4x", HTTP2, 4.0) };
+    cases.extend([
+        overload("pgbouncer-pools-4x", Spec::of(Kind::Pgbouncer), 4.0).with(kept).shedding_requests("drop"),
+        scraped.with(Traffic::Multiplexed).shedding_requests("drop"),
+        overload("fair-connections-5x", NODE, 5.0).with(Traffic::QuietNeighbour(Connections::OnePerRequest)),
+        overload("fair-requests-5x", NODE, 5.0).with(Traffic::QuietNeighbour(Connections::KeptAlive)).shedding_requests("drop"),
+        steady("pools-calm", NODE, 0.8).with(kept).shedding_requests("drop"),
+        steady("pools-pause", NODE, 0.6).with(kept).upon(Incident::Pause(millis(1500))).shedding_requests("drop"),
+    ]);
+    cases
+}
+
 fn all() -> Vec<Case> {
     let plain = SERVERS.into_iter().flat_map(|(name, server)| {
         [
@@ -183,7 +240,7 @@ fn all() -> Vec<Case> {
             overload(&format!("{name}-10x"), server, 10.0),
         ]
     });
-    plain.chain(overloads()).chain(look_alikes()).collect()
+    plain.chain(overloads()).chain(look_alikes()).chain(pools()).collect()
 }
 
 /// The cases that any of `wanted` picks, or all if there is none. Each is a case's name, a group's,
@@ -192,7 +249,8 @@ pub fn select(wanted: &[&str]) -> Result<Vec<Case>> {
     let all = all();
     let names: Vec<_> = all.iter().map(|case| case.name.as_str()).collect();
     let picks = |word: &str, case: &Case| {
-        let is_part = !names.contains(&word) && case.name.contains(word);
+        let is_exact = names.contains(&word) || all.iter().any(|case| case.group() == word);
+        let is_part = !is_exact && case.name.contains(word);
         let matches = Pattern::new(word).is_ok_and(|pattern| pattern.matches(&case.name));
         is_part || matches || word == case.group()
     };

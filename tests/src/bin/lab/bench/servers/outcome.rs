@@ -2,14 +2,12 @@
 
 use std::{fmt, ops::Range, time::Duration};
 
-use lab::{
-    load::{Record, Records},
-    millis,
-};
+use lab::{load::Record, millis};
 use shedder_common::Tier;
 
 use super::{
     cases::{Case, Incident, Traffic},
+    gateway::Gateway,
     plan::Plan,
     timeline::Timeline,
 };
@@ -48,7 +46,7 @@ pub struct Outcome {
 impl Outcome {
     pub fn of(case: &Case, plan: &Plan, timeline: &Timeline) -> Self {
         let records = &timeline.records;
-        let (event, goodput) = (&plan.event, goodput(case, plan, records));
+        let (event, goodput) = (&plan.event, goodput(case, plan, timeline));
         let served = |window: &Range<Duration>| {
             records.by_tier(window.clone()).map(|tier| 100.0 * tier.share())
         };
@@ -82,10 +80,10 @@ impl Outcome {
 }
 
 /// The work that was answered in time during the measured window, as a percentage of capacity.
-fn goodput(case: &Case, plan: &Plan, records: &Records) -> f64 {
-    let window = &plan.measured;
-    let within =
-        records.0.iter().filter(|record| record.served_at().is_some_and(|at| window.contains(&at)));
+fn goodput(case: &Case, plan: &Plan, timeline: &Timeline) -> f64 {
+    let (window, is_work) = (&plan.measured, matches!(case.traffic, Traffic::QuietNeighbour(_)));
+    let all = timeline.records.0.iter().chain(timeline.background.0.iter().filter(|_| is_work));
+    let within = all.filter(|record| record.served_at().is_some_and(|at| window.contains(&at)));
     let work: Duration = within.filter_map(|record| record.cost).sum();
     let requests = work.div_duration_f64(case.server.cost);
     100.0 * requests / (window.end - window.start).as_secs_f64() / plan.capacity.rate
@@ -93,6 +91,10 @@ fn goodput(case: &Case, plan: &Plan, records: &Records) -> f64 {
 
 /// The client's view is the finer, but takes a full backlog's drops for refusals.
 fn settled_after(case: &Case, event: &Range<Duration>, timeline: &Timeline) -> f64 {
+    // To a client, a held request has its connection.
+    if case.requests.is_some() {
+        return steady_after(timeline.admissions(), event);
+    }
     let records = timeline.records.0.iter();
     let connected = records.filter_map(|record| Some(record.at + record.connected_after?));
     let (by_client, admissions) = (steady_after(connected.collect(), event), timeline.admissions());
@@ -173,6 +175,13 @@ fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
     }
     let blind = timeline.blind_after();
     notes.extend(blind.map(|after| format!("`blind` after {:.1} s", after.as_secs_f64())));
+    if matches!(case.traffic, Traffic::QuietNeighbour(_)) {
+        let quiet = background.by_tier(plan.event.clone())[2];
+        notes.push(format!("the quiet source got {} of {}", quiet.served, quiet.offered));
+    }
+    if case.gateway == Some(Gateway::Queue) {
+        notes.push(format!("P0 p99 {:.0} ms", p99_millis(records, plan.measured.clone())));
+    }
     if matches!(case.traffic, Traffic::LongPolls(..) | Traffic::Slow(_)) {
         let served = background.0.iter().filter(|record| record.latency.is_some()).count();
         notes.push(format!("{served} of {} slow requests served", background.0.len()));

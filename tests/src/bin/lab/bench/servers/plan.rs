@@ -64,8 +64,8 @@ impl Plan {
         };
         // How long the event lasts, and how much of its start is left out.
         let (lasting, unsettled) = match case.incident {
-            // The backlog from before the daemon takes some five seconds to serve.
-            Incident::LateStart => (secs(11), secs(8)),
+            // The backlog from before the daemon takes up to ten seconds to serve.
+            Incident::LateStart => (secs(15), secs(12)),
             Incident::PinnedRestart => (secs(8), secs(2)),
             _ if case.is_overload() => (secs(5).max(25 * response), secs(2).max(deadline)),
             // A stall's backlog must have drained, or a refusal that it causes could be missed.
@@ -110,12 +110,20 @@ impl Plan {
                 background =
                     Some(Load { deadline: response / 2, ..beside(0.0, 0.3 * capacity.rate) });
             }
+            Traffic::QuietNeighbour(connections) => {
+                let quiet = [0.0, 0.0, during[2] / 30.0, 0.0];
+                let phases = vec![(onset, quiet), (lasting, quiet)];
+                let from = Some(lab::host::address(false, 3));
+                background = Some(Load { from, phases, connections, ..beside(0.0, 0.0) });
+                load.connections = connections;
+            }
             Traffic::StuckPort => {
                 let target = (load.target.ip(), STUCK_PORT).into();
                 background = Some(Load { target, ..beside(0.0, 2.0) });
             }
         }
         load.cost = Some(cost);
+        load.target = case.gateway.map_or(load.target, |gateway| gateway.target());
         let end = onset + lasting;
         Self {
             capacity,

@@ -27,7 +27,7 @@ fn of_overload(case: &Case, run: &Outcome) -> Vec<(&'static str, bool)> {
         }
         _ => ("onset", run.p0_from_onset >= 99.0),
     });
-    if case.is_spike() {
+    if case.is_spike() && case.requests.is_none() {
         let patience = (5e3 * case.server.cost.as_secs_f64()).max(300.0);
         targets.push(("settle", run.settled_after <= patience));
         targets.push(("back", run.back_after.is_some_and(|after| after <= 2000.0)));

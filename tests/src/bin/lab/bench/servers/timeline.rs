@@ -54,9 +54,12 @@ pub struct Counts {
 impl Counts {
     fn of(status: &Value) -> Option<Self> {
         let tiers = status.get("tiers")?;
-        let [admitted, refused] = ["admitted", "shed"]
-            .map(|name| [0, 1, 2, 3].map(|tier| tiers[tier][name].as_u64().unwrap_or(0)));
-        Some(Self { admitted, refused })
+        let count = |tier: usize, name: &str| tiers[tier][name].as_u64().unwrap_or(0);
+        let admitted = if status["shed"] == "requests" { "requests_admitted" } else { "admitted" };
+        Some(Self {
+            admitted: std::array::from_fn(|tier| count(tier, admitted)),
+            refused: std::array::from_fn(|tier| count(tier, "shed") + count(tier, "requests_shed")),
+        })
     }
 
     fn combine(self, other: Self, each: impl Fn(u64, u64) -> u64) -> Self {

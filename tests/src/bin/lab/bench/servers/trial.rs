@@ -14,6 +14,7 @@ use lab::{
     host::{Host, Pair},
     load::Protocol,
     millis,
+    peers::Peer,
     server::listen,
     servers::{Capacity, METRICS, PORT, Running},
 };
@@ -22,6 +23,7 @@ use tempfile::TempDir;
 
 use super::{
     cases::{Case, Extra, Incident, Traffic},
+    gateway::Gateway,
     outcome::Outcome,
     plan::{Plan, STUCK_PORT},
     timeline::{self, Timeline, sleep_until},
@@ -68,7 +70,8 @@ impl Trial<'_> {
         // Under TLS most of the work is the handshake, which comes before any queue.
         let shakes_hands = matches!(self.plan.load.protocol, Protocol::Tls | Protocol::Http2);
         let each = if shakes_hands { cpu / rate } else { EXCESS_COST.as_secs_f64() };
-        let excess = (peak - rate).max(0.0) * each;
+        let excess =
+            (peak - rate).max(0.0) * each * if self.case.gateway.is_some() { 2.0 } else { 1.0 };
         if starts_program { 1.0 } else { BASE_CPU + cpu * (peak / rate).min(1.0) + excess }
     }
 
@@ -87,9 +90,14 @@ impl Trial<'_> {
                 case.server.workers
             ),
         });
-        format!(
-            "trust-dscp = [\"192.0.2.0/24\"]\n[[service]]\nname = \"web\"\nports = {ports:?}\n{signals}"
-        )
+        let keys = [
+            Some(format!("name = 'web'\nports = {ports:?}\n{signals}")),
+            case.requests.map(|action| format!("shed = 'requests'\naction = '{action}'")),
+            matches!(case.traffic, Traffic::QuietNeighbour(_)).then(|| "fair-share = true".into()),
+            case.gateway.map(|_| Gateway::rules()),
+        ];
+        let keys: Vec<_> = keys.into_iter().flatten().collect();
+        format!("trust-dscp = ['192.0.2.0/24']\n[[service]]\n{}", keys.join("\n"))
     }
 
     fn keep(&self, extension: &str, text: impl FnOnce() -> String) -> Result<()> {
@@ -135,6 +143,7 @@ pub struct Stage<'a> {
     socket: PathBuf,
     server: Running,
     _stuck: Option<TcpListener>,
+    _gateway: Option<Peer>,
     pair: Pair,
 }
 
@@ -145,6 +154,7 @@ impl<'a> Stage<'a> {
         let _stuck = (case.traffic == Traffic::StuckPort)
             .then(|| pair.server.enter(|| listen(STUCK_PORT)))
             .transpose()?;
+        let _gateway = case.gateway.map(|it| it.start(&pair, case.server.workers)).transpose()?;
         let pins = tempfile::Builder::new().prefix("servers-").tempdir_in("/sys/fs/bpf")?;
         let mut guard = Guard { files: Some(files), daemon: None, pins };
         let mut incident_at = trial.plan.event.start;
@@ -160,7 +170,7 @@ impl<'a> Stage<'a> {
             incident_at = (incident_at + LATE_START_AFTER).saturating_sub(start.elapsed());
             drop(rehearsal);
         }
-        Ok(Self { trial, incident_at, guard, socket, server, _stuck, pair })
+        Ok(Self { trial, incident_at, guard, socket, server, _stuck, _gateway, pair })
     }
 
     pub fn play(&mut self) -> Result<Outcome> {
@@ -212,7 +222,9 @@ fn play_incident(
         }
         Incident::Restart => server.front.restart(host),
         Incident::Pause(lasting) => {
-            let workers = server.backend.as_ref().unwrap_or(&server.front).workers()?;
+            let tree = server.backend.as_ref().unwrap_or(&server.front);
+            let workers = Some(tree.workers()?).filter(|it| !it.is_empty());
+            let workers = workers.unwrap_or(vec![tree.master()?]);
             signal_all(&workers, Signal::STOP)?;
             thread::sleep(lasting);
             signal_all(&workers, Signal::CONT)

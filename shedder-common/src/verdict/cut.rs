@@ -1,0 +1,99 @@
+//! Ending a connection whose turn was refused. The client is answered here, and the daemon is told
+//! to close the server's socket, since a frame can go only one way.
+
+use super::{
+    arrival::{Arrival, report},
+    outcome::Verdict,
+};
+use crate::{
+    Tier,
+    maps::{Maps, Sample},
+    packet::{ACK, FIN, Frame, PSH, RST},
+    reply::{self, Reply},
+    responder,
+    turns::{Slot, State, millis, reading::Data},
+};
+
+#[inline(always)]
+fn mark(maps: &impl Maps, arrival: &Arrival, slot: &Slot, retry_after: u16) {
+    slot.retry_after.set(retry_after);
+    slot.heard.set(arrival.packet.ack);
+    slot.touched.set(millis(maps.now()));
+    slot.state.set(State::CUT);
+    let tier = Tier::from_bits(slot.held_tier.get().into());
+    report(maps, &arrival.packet.tuple, arrival.port.service(), tier, Sample::CUT);
+}
+
+/// The server takes no reset from beyond a held turn, and the turn may still be on its way.
+#[inline(always)]
+pub(super) fn after_reset(maps: &impl Maps, arrival: &Arrival, slot: &Slot, is_stopped: bool) {
+    if !is_stopped {
+        slot.state.set(State::CLOSED);
+    } else if slot.state.get() != State::CUT {
+        mark(maps, arrival, slot, 0);
+    }
+}
+
+#[inline(always)]
+fn may_reply<F: Frame + ?Sized>(maps: &impl Maps, arrival: &Arrival, data: &Data<F>) -> bool {
+    let service = arrival.port.service();
+    let may = responder::may_reply(data.frame, data.headers, data.packet)
+        && responder::has_budget(maps, arrival.rules, service, maps.now(), true);
+    if !may {
+        maps.count(service, |counters| counters.replies_dropped += 1);
+    }
+    may
+}
+
+/// With no reply to spare the turn stays held, unless it `must_end`.
+#[inline(always)]
+pub(super) fn end<F: Frame + ?Sized>(
+    maps: &impl Maps,
+    arrival: &Arrival,
+    data: &Data<F>,
+    has_503: bool,
+    must_end: bool,
+) -> Verdict {
+    let (service, replies) = (arrival.port.service(), may_reply(maps, arrival, data));
+    if replies || must_end {
+        let wait = responder::retry_after(arrival.rules, service, data.packet.seq);
+        mark(maps, arrival, data.slot, if has_503 { wait } else { 0 });
+    }
+    if !replies {
+        return Verdict::Drop;
+    }
+    maps.count(service, |counters| {
+        counters.responses_503 += u64::from(has_503);
+        counters.resets += u64::from(!has_503);
+    });
+    Verdict::Reply(reply_to(data))
+}
+
+/// For the segments that follow. The client's own retransmissions repair the loss of a reply.
+#[inline(always)]
+pub(super) fn answer<F: Frame + ?Sized>(
+    maps: &impl Maps,
+    arrival: &Arrival,
+    data: &Data<F>,
+) -> Verdict {
+    let is_due = data.packet.payload_len != 0 || data.packet.flags & FIN != 0;
+    if is_due && may_reply(maps, arrival, data) {
+        Verdict::Reply(reply_to(data))
+    } else {
+        Verdict::Drop
+    }
+}
+
+#[inline(always)]
+fn reply_to<F: Frame + ?Sized>(&Data { packet, slot, .. }: &Data<F>) -> Reply {
+    let (retry_after, start) = (slot.retry_after.get(), slot.heard.get());
+    let ack =
+        packet.seq.wrapping_add(u32::from(packet.payload_len) + u32::from(packet.flags & FIN));
+    if retry_after == 0 {
+        Reply::bare(RST, packet.ack, 0)
+    } else if packet.ack.wrapping_sub(start) > reply::response_len(retry_after) {
+        Reply::bare(ACK, packet.ack, ack)
+    } else {
+        Reply { retry_after, ..Reply::bare(FIN | PSH | ACK, start, ack) }
+    }
+}

@@ -1,0 +1,156 @@
+//! The manual's recipes for pools, as printed.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    process::Stdio,
+    thread::{self, sleep},
+};
+
+use anyhow::{Context, Result};
+use lab::{
+    daemon::{Daemon, NO_SIGNALS},
+    database::{Client, Database},
+    host::{Host, Process},
+    millis,
+    peers::{Peer, wait_for_listener},
+    secs,
+    servers::Kind,
+    source, wait_until,
+};
+use shedder_common::Tier;
+
+use crate::rig::{Rig, documented, need};
+
+crate::tests![
+    a_refused_p3_takes_no_server_out_of_nginx_or_haproxy,
+    held_transactions_own_no_lock_and_are_applied_once,
+    the_server_settings_free_a_lock_under_tls_and_end_an_orphaned_query,
+    holding_one_grpc_channel_leaves_the_other_alone,
+];
+
+const PAGE: &str = "docs/requests.md";
+
+fn shop(action: &str) -> Result<String> {
+    Ok(documented(PAGE, "toml")?.replace("http-503", action) + NO_SIGNALS)
+}
+
+fn a_refused_p3_takes_no_server_out_of_nginx_or_haproxy() -> Result<()> {
+    need(&["nginx", "haproxy", "curl"])?;
+    for (proxy, action) in [("nginx", "http-503"), ("nginx", "reset"), ("haproxy", "http-503")] {
+        let (rig, other) = (Rig::new(&shop(action)?, &[])?, Host::new()?);
+        let gateway = &rig.pair.client;
+        gateway.join("uplink1", &other, "nic1", "203.0.113")?;
+        let spare =
+            Daemon::start(&other, &format!("interfaces = [\"nic1\"]\n{}", shop(action)?), &[])?;
+        let site = "server { listen 8080; listen 8081; listen 8083; return 200; }";
+        let _servers =
+            [Peer::nginx(&rig.pair.server, 8083, site)?, Peer::nginx(&other, 8083, site)?];
+        let start = if proxy == "nginx" { Peer::nginx } else { Peer::haproxy };
+        let _proxy = start(gateway, 80, &documented(PAGE, proxy)?)?;
+        let keep = |tier| rig.daemon.keep(tier).and_then(|()| spare.keep(tier));
+        let codes = |paths: &str| {
+            gateway.sh(&format!(
+                "curl -s -m 5 -o /dev/null -w '%{{http_code}} ' 'http://127.0.0.1/{paths}'"
+            ))
+        };
+
+        assert_eq!(codes("{reports,checkout}/[1-10]")?, "200 ".repeat(20));
+        keep(Tier::P2)?;
+        let refused = if action == "reset" { "502 " } else { "503 " };
+        assert_eq!(codes("{reports,checkout}/[1-20]")?, refused.repeat(20) + &"200 ".repeat(20));
+        keep(Tier::P3)?;
+        assert_eq!(codes("reports/[1-10]")?, "200 ".repeat(10), "{proxy} with {action}");
+        for tiers in [rig.daemon.service()?.tiers, spare.service()?.tiers] {
+            assert!(tiers[3].requests_shed > 0 && tiers[0].requests_admitted >= 10, "{tiers:?}");
+        }
+    }
+    Ok(())
+}
+
+fn held_transactions_own_no_lock_and_are_applied_once() -> Result<()> {
+    need(&["pgbench", "pgbouncer"])?;
+    for kind in [Kind::Postgres, Kind::Pgbouncer] {
+        let database = Database::start(kind)?;
+        let daemon = database.protect(NO_SIGNALS)?;
+        let (batch, shop) = thread::scope(|scope| {
+            let batch =
+                scope.spawn(|| database.transfer(Client::Batch, "--client 5 --transactions 60"));
+            let is_busy = || Ok(daemon.service()?.tiers[3].requests_admitted > 100);
+            wait_until("the batch is under way", secs(20), is_busy)?;
+            daemon.keep(Tier::P2)?;
+            let are_held = || Ok(daemon.service()?.tiers[3].requests_shed == 5);
+            wait_until("all five are held", secs(20), are_held)?;
+            // Behind a held lock, this would wait until the batch was reset.
+            let shop = database.transfer(Client::Shop, "--client 2 --transactions 20")?;
+            daemon.keep(Tier::P3)?;
+            anyhow::Ok((batch.join().expect("no panic")?, shop))
+        })?;
+        assert_eq!((batch.0.len(), shop.0.len()), (300, 40));
+        database.audit(&[&batch, &shop])?;
+    }
+    Ok(())
+}
+
+fn the_server_settings_free_a_lock_under_tls_and_end_an_orphaned_query() -> Result<()> {
+    need(&["psql"])?;
+    let database = Database::start(Kind::Postgres)?;
+    let daemon = database.protect(NO_SIGNALS)?;
+    let session = |statements: &str| {
+        let mut psql = database.command(Client::Batch, "psql");
+        psql.envs([("PGUSER", "batch"), ("PGSSLMODE", "require")]).arg("-Xq").stdin(Stdio::piped());
+        let mut psql = Process::spawn(psql.stdout(Stdio::null()).stderr(Stdio::null()))?;
+        psql.0.stdin.take().context("no input")?.write_all(statements.as_bytes())?;
+        let sleeps = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+        wait_until("it sleeps", secs(20), || Ok(database.ask(sleeps)? == "1")).map(|_| psql)
+    };
+    let locks = "SELECT 1; BEGIN; UPDATE accounts SET balance = 7; SELECT pg_sleep(1); COMMIT;";
+    let takes_lock =
+        "SET lock_timeout = '4s'; SELECT max(balance) FROM (SELECT * FROM accounts FOR UPDATE) a";
+    for (has_settings, is_freed) in [(false, false), (true, true)] {
+        if has_settings {
+            database.ask(&documented(PAGE, "sql")?)?;
+        }
+        let _batch = daemon.keep(Tier::P3).and_then(|()| session(locks))?;
+        daemon.keep(Tier::P2)?;
+        assert_eq!(database.ask(takes_lock).ok(), is_freed.then(|| "SET\n0".into()));
+        database.ask(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'batch'",
+        )?;
+    }
+
+    let _batch = daemon.keep(Tier::P3).and_then(|()| session("SELECT pg_sleep(60);"))?;
+    // As `evict` does.
+    database.pair.server.sh("ss --kill dst 10.0.7.4")?;
+    let running = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'batch'";
+    wait_until("the query ends", secs(10), || Ok(database.ask(running)? == "0")).map(drop)
+}
+
+fn holding_one_grpc_channel_leaves_the_other_alone() -> Result<()> {
+    need(&["/usr/bin/python3", "/usr/share/doc/python3-grpcio/copyright"])?;
+    let rig = Rig::new(&(shop("drop")? + "\nmax-hold = \"1m\""), &[])?;
+    let python = |host: &Host, role: &str| {
+        let mut command = host.command("/usr/bin/python3");
+        command
+            .arg(source("tests/fixtures/channels.py"))
+            .args([role, &documented(PAGE, "python")?]);
+        Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()))
+    };
+    let _server = python(&rig.pair.server, "serve")?;
+    wait_for_listener(&rig.pair.server, 8083)?;
+    let mut client = python(&rig.pair.client, "call")?;
+    let mut answers = BufReader::new(client.0.stdout.take().context("no output")?).lines();
+    let mut call = |channel: &str, seconds: u8| {
+        writeln!(client.0.stdin.as_mut().context("no input")?, "{channel} {seconds}")?;
+        anyhow::Ok(answers.next().context("the client has ended")??)
+    };
+    for channel in ["checkout", "reports"].repeat(3) {
+        assert_eq!(call(channel, 20)?, "OK");
+    }
+    rig.daemon.keep(Tier::P2)?;
+    // A call that follows the channel's own acknowledgements is part of their turn.
+    let held = (0..5).find(|_| call("reports", 1).is_ok_and(|it| it == "DEADLINE_EXCEEDED"));
+    assert!(held.is_some() && call("checkout", 20)? == "OK");
+    rig.daemon.keep(Tier::P3).map(|()| sleep(millis(100)))?;
+    assert_eq!((call("reports", 20)?, rig.daemon.service()?.tiers[3].admitted), ("OK".into(), 1));
+    Ok(())
+}
