@@ -33,6 +33,12 @@ pub const RST: u8 = 0x04;
 pub const PSH: u8 = 0x08;
 pub const ACK: u8 = 0x10;
 
+/// Whether a sequence number is later than another, though either may have wrapped.
+#[inline(always)]
+pub(crate) const fn is_after(seq: u32, other: u32) -> bool {
+    seq.wrapping_sub(other) as i32 > 0
+}
+
 /// Bounds-checked access to a frame.
 pub trait Frame {
     /// `N` bytes at `offset`, if they can be read.

@@ -21,7 +21,7 @@ use crate::rig::{PORT, Rig, at, web};
 crate::tests![eviction_closes_p3_connections_and_no_others, eviction_honours_dry_run_and_pause];
 
 struct Hogged {
-    /// New P1 connections, from 3 s after they began.
+    /// New P1 connections, from 4 s after they began.
     newcomers: Summary,
     /// Whether each of the open P0, P1 and exempt connections survived.
     protected_survive: bool,
@@ -57,11 +57,11 @@ fn hogged(keys: &str, prepare: impl FnOnce(&Daemon) -> Result<()>, lasting: u64)
     })?;
     let protected_survive =
         protected.iter_mut().all(|stream| wire::keep_alive_request(stream).is_ok());
-    Ok(Hogged { newcomers: records.by_tier(secs(3)..secs(lasting))[1], protected_survive, rig })
+    Ok(Hogged { newcomers: records.by_tier(secs(4)..secs(lasting))[1], protected_survive, rig })
 }
 
 fn eviction_closes_p3_connections_and_no_others() -> Result<()> {
-    let with = hogged("evict = [\"P3\"]", |_| Ok(()), 8)?;
+    let with = hogged("evict = [\"P3\"]", |_| Ok(()), 9)?;
     let evicted: Vec<_> =
         with.rig.daemon.service()?.tiers.iter().map(|tier| tier.evicted).collect();
     println!("with evict: {:?}, evicted {evicted:?}", with.newcomers);

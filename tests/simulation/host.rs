@@ -236,7 +236,6 @@ impl Host<'_> {
         });
         self.requests[id].transmissions += 1;
         let backoff = f64::from(1 << request.transmissions);
-        self.outcome.admissions.extend(is_admitted.then_some(self.now as f32));
         if is_admitted && self.listener(id).len() < self.scenario.backlog {
             self.after(self.scenario.round_trip, Event::Ack(id));
         } else if 2.0 * backoff - 1.0 < self.scenario.deadline {

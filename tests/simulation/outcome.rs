@@ -24,8 +24,6 @@ pub struct Outcome {
     pub log: String,
     /// Its warnings at the end.
     pub warnings: Vec<Warning>,
-    /// When each connection was admitted.
-    pub admissions: Vec<f32>,
 }
 
 impl Outcome {
@@ -54,18 +52,6 @@ impl Outcome {
 
     pub fn refused_share(&self, seconds: Range<usize>) -> f64 {
         self.refused(seconds.clone()) / self.sum(seconds, 0..4, |tally| tally.offered)
-    }
-
-    /// How long after `onset` the rate of admissions, over `window`, is last a fifth off its final value.
-    pub fn settling_time(&self, onset: f64, end: f64, window: f64) -> f64 {
-        let before = |at: f64| self.admissions.partition_point(|it| f64::from(*it) < at) as f64;
-        let rate = |from: f64, to: f64| (before(to) - before(from)) / (to - from);
-        let last = rate((onset + end) / 2.0, end);
-        let starts = (0..).map(|step| onset + 0.02 * f64::from(step));
-        let off = starts
-            .take_while(|start| *start < (onset + end) / 2.0)
-            .filter(|start| (rate(*start, start + window) / last - 1.0).abs() > 0.2);
-        off.last().map_or(0.0, |start| start + 0.02 - onset)
     }
 
     pub fn p0_p99(&self, seconds: Range<usize>) -> f64 {

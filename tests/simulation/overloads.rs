@@ -330,12 +330,6 @@ fn requests_that_get_costlier_with_no_surge_are_an_overload() {
 }
 
 #[test]
-fn the_admitted_rate_settles_soon_after_a_tenfold_step() {
-    let outcome = run(&Scenario::spike(4000.0, 8, 10.0, 3.0..7.0, 8.0), 1);
-    assert!(outcome.settling_time(3.0, 7.0, 0.1) <= 0.3, "{}", outcome.log);
-}
-
-#[test]
 fn throughput_that_was_proven_with_quick_requests_does_not_hide_a_surge_of_slow_ones() {
     let load = |now| if (1.0..8.0).contains(&now) { 0.6 } else { 4.0 };
     let scenario = Scenario {

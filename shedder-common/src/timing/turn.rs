@@ -11,7 +11,7 @@ use crate::{
     classify::presumed_tier,
     flow::FlowHash,
     mptcp::Mptcp,
-    packet::{ACK, FIN, RST},
+    packet::{ACK, FIN, RST, is_after},
     rules::{MaybeTier, Port},
     word::Nanos,
 };
@@ -25,11 +25,6 @@ const PIECE_GAP_MILLIS: u32 = 20;
 /// A service reports at most 8,000 turns a second, and as many later pieces of long requests.
 const REPORT_COST: Nanos = 125_000;
 const REPORT_BURST: Nanos = 100_000_000;
-
-#[inline(always)]
-const fn is_after(seq: u32, other: u32) -> bool {
-    seq.wrapping_sub(other) as i32 > 0
-}
 
 /// Whether a hash is among the one in two to the power of `shift` that are chosen.
 #[inline(always)]

@@ -3,12 +3,12 @@
 
 use super::{
     framing::{BLOCK, Block, Framer, Traits},
-    slot::{Shape, Slot, is_after},
+    slot::{Shape, Slot},
     table, tls,
 };
 use crate::{
     flow::Keys,
-    packet::{PSH, Packet},
+    packet::{PSH, Packet, is_after},
     timing::{Content, RecordKind, Segment, Side},
 };
 

@@ -13,5 +13,5 @@ mod tls;
 
 pub use framing::{BLOCK, Block};
 pub use slot::Slot;
-pub(crate) use slot::{State, is_after, millis};
+pub(crate) use slot::{State, millis};
 pub use table::TURN_SLOTS;

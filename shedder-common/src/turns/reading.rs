@@ -2,12 +2,12 @@
 
 use super::{
     ledger::{self, Standing},
-    slot::{Shape, Slot, is_after},
+    slot::{Shape, Slot},
     tls::{self, Header, Phase},
 };
 use crate::{
     opaque,
-    packet::{Frame, Headers, PSH, Packet},
+    packet::{Frame, Headers, PSH, Packet, is_after},
     responder::starts_like_http1,
 };
 

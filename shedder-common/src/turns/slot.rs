@@ -6,11 +6,6 @@ use super::{framing::Framer, tls::Records};
 use crate::word::{Nanos, Volatile};
 
 #[inline(always)]
-pub(crate) const fn is_after(seq: u32, other: u32) -> bool {
-    seq.wrapping_sub(other) as i32 > 0
-}
-
-#[inline(always)]
 pub(crate) const fn millis(now: Nanos) -> u32 {
     (now / 1_000_000) as u32
 }

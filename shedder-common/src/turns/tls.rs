@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::word::Volatile;
+use crate::{packet::is_after, word::Volatile};
 
 pub(super) const HEADER: u32 = 5;
 const CHANGE_CIPHER: u8 = 20;
@@ -84,7 +84,7 @@ impl Records {
     /// session tickets may follow.
     #[inline(always)]
     pub(super) fn follow(&self, seq: u32, len: u32, at: impl Fn(u32) -> Option<[u8; 5]>) -> bool {
-        if super::is_after(seq, self.next.get()) {
+        if is_after(seq, self.next.get()) {
             // A header has been missed. If none is here either, the next segment will try again.
             self.next.set(seq);
         }

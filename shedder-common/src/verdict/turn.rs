@@ -11,11 +11,11 @@ use crate::{
     classify::presumed_tier,
     flow::{Flow, FlowHash, Seen},
     maps::{Maps, Sample},
-    packet::{ACK, FIN, Frame, Headers, RST, SYN},
+    packet::{ACK, FIN, Frame, Headers, RST, SYN, is_after},
     quota,
     rules::Action,
     turns::{
-        Slot, State, is_after,
+        Slot, State,
         ledger::{self, Standing},
         millis,
         reading::{Data, Piece},

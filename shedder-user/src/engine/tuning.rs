@@ -320,8 +320,6 @@ tunables! {
     LONGEST_MEMORY: Seconds = 0.6 in 0.5..=2.0;
     /// The estimate that the law engages with counts for this long's measurement.
     FIRST_MEMORY: Seconds = 0.1 in 0.05..=0.25;
-    /// It never weighs more than this many requests.
-    FIRST_SAMPLE: Requests = 40.0 in 10.0..=200.0;
     /// In a slow service it may be this many response times.
     MEMORY_RESPONSES: Times = 5.0 in 2.0..=10.0;
     /// The same while nothing is served: that may be a stall, which says nothing of capacity.

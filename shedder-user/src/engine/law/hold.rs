@@ -196,9 +196,7 @@ impl Hold {
                 Some(_) if detector.is_stalled(traffic) => STALLED_MEMORY,
                 // The first estimate is only a lower bound, and soon forgotten.
                 Some(_) => {
-                    let first = FIRST_MEMORY
-                        .min(FIRST_SAMPLE / self.capacity)
-                        .max(traffic.timed.response_time);
+                    let first = FIRST_MEMORY.max(traffic.timed.response_time);
                     memory(self.capacity, traffic).min(first + self.seconds_measured)
                 }
                 None => LEVEL_MEMORY,
