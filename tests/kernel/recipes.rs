@@ -3,15 +3,14 @@
 use std::{
     io::{BufRead, BufReader, Write},
     process::Stdio,
-    thread::{self, sleep},
+    thread,
 };
 
 use anyhow::{Context, Result};
 use lab::{
     daemon::{Daemon, NO_SIGNALS},
-    database::{Client, Database},
+    database::{Bottleneck, Client, Database},
     host::{Host, Process},
-    millis,
     peers::{Peer, wait_for_listener},
     secs,
     servers::Kind,
@@ -19,13 +18,13 @@ use lab::{
 };
 use shedder_common::Tier;
 
-use crate::rig::{Rig, documented, need};
+use crate::rig::{Rig, assert_has, documented, need};
 
 crate::tests![
     a_refused_p3_takes_no_server_out_of_nginx_or_haproxy,
     held_transactions_own_no_lock_and_are_applied_once,
     the_server_settings_free_a_lock_under_tls_and_end_an_orphaned_query,
-    holding_one_grpc_channel_leaves_the_other_alone,
+    refusing_one_grpc_channel_leaves_the_other_alone,
 ];
 
 const PAGE: &str = "docs/requests.md";
@@ -69,8 +68,8 @@ fn a_refused_p3_takes_no_server_out_of_nginx_or_haproxy() -> Result<()> {
 
 fn held_transactions_own_no_lock_and_are_applied_once() -> Result<()> {
     need(&["pgbench", "pgbouncer"])?;
-    for kind in [Kind::Postgres, Kind::Pgbouncer] {
-        let database = Database::start(kind)?;
+    for kind in [Kind::Postgres, Kind::PgbouncerByTransaction] {
+        let database = Database::start(kind, Bottleneck::Lock)?;
         let daemon = database.protect(NO_SIGNALS)?;
         let (batch, shop) = thread::scope(|scope| {
             let batch =
@@ -93,7 +92,7 @@ fn held_transactions_own_no_lock_and_are_applied_once() -> Result<()> {
 
 fn the_server_settings_free_a_lock_under_tls_and_end_an_orphaned_query() -> Result<()> {
     need(&["psql"])?;
-    let database = Database::start(Kind::Postgres)?;
+    let database = Database::start(Kind::Postgres, Bottleneck::Lock)?;
     let daemon = database.protect(NO_SIGNALS)?;
     let session = |statements: &str| {
         let mut psql = database.command(Client::Batch, "psql");
@@ -125,9 +124,14 @@ fn the_server_settings_free_a_lock_under_tls_and_end_an_orphaned_query() -> Resu
     wait_until("the query ends", secs(10), || Ok(database.ask(running)? == "0")).map(drop)
 }
 
-fn holding_one_grpc_channel_leaves_the_other_alone() -> Result<()> {
+fn refusing_one_grpc_channel_leaves_the_other_alone() -> Result<()> {
     need(&["/usr/bin/python3", "/usr/share/doc/python3-grpcio/copyright"])?;
-    let rig = Rig::new(&(shop("drop")? + "\nmax-hold = \"1m\""), &[])?;
+    refuse_a_channel("reset", "UNAVAILABLE")?;
+    refuse_a_channel("drop", "DEADLINE_EXCEEDED")
+}
+
+fn refuse_a_channel(action: &str, failure: &str) -> Result<()> {
+    let rig = Rig::new(&(shop(action)? + "\nmax-hold = \"1m\""), &[])?;
     let python = |host: &Host, role: &str| {
         let mut command = host.command("/usr/bin/python3");
         command
@@ -147,10 +151,14 @@ fn holding_one_grpc_channel_leaves_the_other_alone() -> Result<()> {
         assert_eq!(call(channel, 20)?, "OK");
     }
     rig.daemon.keep(Tier::P2)?;
-    // A call that follows the channel's own acknowledgements is part of their turn.
-    let held = (0..5).find(|_| call("reports", 1).is_ok_and(|it| it == "DEADLINE_EXCEEDED"));
-    assert!(held.is_some() && call("checkout", 20)? == "OK");
-    rig.daemon.keep(Tier::P3).map(|()| sleep(millis(100)))?;
-    assert_eq!((call("reports", 20)?, rig.daemon.service()?.tiers[3].admitted), ("OK".into(), 1));
+    wait_until("a call fails", secs(10), || Ok(call("reports", 1)? == failure))?;
+    assert_eq!(call("checkout", 20)?, "OK");
+    let warnings = rig.daemon.service()?.warnings.concat();
+    assert_has(&warnings, &["blind: requests share connections"]);
+    assert_eq!(warnings.contains("dams up many"), action == "drop");
+    rig.daemon.keep(Tier::P3)?;
+    wait_until("the channel works again", secs(30), || Ok(call("reports", 20)? == "OK"))?;
+    let service = rig.daemon.service()?;
+    assert_eq!(service.tiers[3].admitted == 1, action == "drop");
     Ok(())
 }

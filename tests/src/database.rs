@@ -19,15 +19,31 @@ pub enum Client {
     Batch,
 }
 
-/// Moves money between two rows, and holds the lock on the first for 5 ms.
-const TRANSFER: &str = "\\set amount random(1, 100)
-BEGIN;
-UPDATE accounts SET balance = balance - :amount WHERE id = 1;
-SELECT pg_sleep(0.005);
-UPDATE accounts SET balance = balance + :amount WHERE id = 2;
-INSERT INTO transfers VALUES (:amount);
-END;
-";
+/// What a transfer of money between two rows spends some milliseconds on.
+#[derive(Clone, Copy, Debug)]
+pub enum Bottleneck {
+    Cpu,
+    /// All use the same two rows, and sleep with the first locked.
+    Lock,
+}
+
+impl Bottleneck {
+    fn script(self) -> String {
+        let (pairs, before, between) = match self {
+            Self::Cpu => (1000, "SELECT count(*) FROM generate_series(1, 30000);", ""),
+            Self::Lock => (1, "", "SELECT pg_sleep(0.005);"),
+        };
+        format!(
+            "\\set amount random(1, 100)
+             \\set payee 2 * random(1, {pairs})
+             BEGIN; {before}
+             UPDATE accounts SET balance = balance - :amount WHERE id = :payee - 1; {between}
+             UPDATE accounts SET balance = balance + :amount WHERE id = :payee;
+             INSERT INTO transfers VALUES (:amount);
+             END;\n"
+        )
+    }
+}
 
 pub struct Database {
     directory: TempDir,
@@ -39,7 +55,7 @@ pub struct Database {
 pub struct Transfers(pub Vec<Option<Duration>>);
 
 impl Database {
-    pub fn start(kind: Kind) -> Result<Self> {
+    pub fn start(kind: Kind, bottleneck: Bottleneck) -> Result<Self> {
         let (pair, directory) = (Pair::new()?, tempfile::tempdir()?);
         let _server = Running::start(Spec::of(kind), &pair)?;
         // Which of the server's addresses a client asks decides its own.
@@ -49,10 +65,11 @@ impl Database {
             ))?;
             pair.client.sh(&format!("ip address add {client} dev {UPLINK}; ip route add {server} via 192.0.2.1 src {client}"))?;
         }
-        fs::write(directory.path().join("transfer.sql"), TRANSFER)?;
+        fs::write(directory.path().join("transfer.sql"), bottleneck.script())?;
         let database = Self { directory, _server, pair };
         database.ask(
-            "CREATE TABLE accounts AS SELECT generate_series(1, 2) id, 0 balance;
+            "CREATE TABLE accounts AS SELECT generate_series(1, 2000) id, 0 balance;
+             CREATE INDEX ON accounts (id);
              CREATE TABLE transfers (amount int); CREATE ROLE batch SUPERUSER LOGIN",
         )?;
         Ok(database)
@@ -97,7 +114,7 @@ impl Database {
         let made = all.iter().flat_map(|it| it.0.iter().flatten()).count();
         let found = self.ask(
             "SELECT count(*), (SELECT sum(balance) FROM accounts),
-                    sum(amount) - (SELECT balance FROM accounts WHERE id = 2) FROM transfers",
+                    sum(amount) - (SELECT sum(balance) FROM accounts WHERE id % 2 = 0) FROM transfers",
         )?;
         ensure!(found == format!("{made}|0|0"), "{made} transfers left count|total|error {found}");
         Ok(())

@@ -67,7 +67,12 @@ fn shedder(context: XdpContext) -> u32 {
             let action =
                 if state & ONLY_TURN == 0 { segment(context.ctx, state) } else { XDP_PASS };
             let takes_turns = maps::settings().features & Settings::TURNS != 0;
-            if action == XDP_PASS && takes_turns { turn(context.ctx, state) } else { action }
+            if action != XDP_PASS || !takes_turns {
+                return action;
+            }
+            // No closure, which would be a frame of its own, and the two together exceed the stack.
+            let Some(state) = maps::relaunder() else { return XDP_PASS };
+            turn(context.ctx, state)
         }
     }
 }
@@ -142,14 +147,14 @@ fn send(context: *mut xdp_md, headers: u64, seq: u32, ack: u32, rest: u32) -> u3
     sent.map_or(XDP_DROP, |()| XDP_TX)
 }
 
-/// A global function, so that it is verified once.
-#[unsafe(no_mangle)]
-#[inline(never)]
+#[inline(always)]
 fn turn(context: *mut xdp_md, packed: u64) -> u32 {
     let (frame, headers) = (XdpFrame::new(context), unpack(packed));
     let is_multipath = || Mptcp(mptcp_option(context, packed)) != Mptcp::ABSENT;
-    verdict::turn(&frame, &Kernel::new(context), &headers, is_multipath)
-        .map_or(XDP_PASS, |outcome| carry_out(context, &headers, outcome))
+    match verdict::turn(&frame, &Kernel::new(context), &headers, is_multipath) {
+        Some(outcome) => carry_out(context, &headers, outcome),
+        None => XDP_PASS,
+    }
 }
 
 /// Nonzero if a SYN passes as an MPTCP join. Global, as is the next, to be verified once.

@@ -124,6 +124,12 @@ pub fn launder(value: u64) -> Option<u64> {
     Some(word.get())
 }
 
+/// The last value that was laundered, likewise.
+#[inline(always)]
+pub fn relaunder() -> Option<u64> {
+    SCRATCH.get(0).map(Word::get)
+}
+
 #[inline(always)]
 pub fn now() -> Nanos {
     // SAFETY: the helper takes no arguments. The verifier turns it into one load.

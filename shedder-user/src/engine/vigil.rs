@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use shedder_common::rules::Action;
+
 use super::{
     law::Decision,
     reading::Evidence,
@@ -58,7 +60,9 @@ impl Vigil {
         let [unrelieved, stalled, out_of_reach, ungated] =
             self.lasted.map(|it| it > RELIEF_EXPECTED);
         let marks_missing = is_recent(traffic.unmarked_at) && !is_recent(traffic.marked_at);
+        let holds = service.shed == Shed::Requests && service.actions[1..].contains(&Action::Drop);
         let of_note = [
+            (holds && signals.requests.is_multiplexed()).then_some(Warning::HeldChannels),
             signals.blindness(service).map(Warning::Blind),
             decision.futility.map(Warning::LetGo),
             signals

@@ -52,6 +52,7 @@ pub enum Warning {
     /// The load comes over open connections, whose requests are not shed.
     OpenConnections,
     Untracked,
+    HeldChannels,
 }
 
 impl fmt::Display for Warning {
@@ -88,6 +89,9 @@ impl fmt::Display for Warning {
             }
             Self::OpenConnections => {
                 "requests wait, and most come over connections that are already open, which refusing new ones does not touch; set `shed = \"requests\"`"
+            }
+            Self::HeldChannels => {
+                "requests share connections, as in HTTP/2, so holding one dams up many that then come at once; set `action = \"reset\"`"
             }
             Self::Untracked => {
                 "some open connections are untracked, so their requests always pass: the table is full, or they use MPTCP; spread them over more hosts"

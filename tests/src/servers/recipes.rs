@@ -46,9 +46,10 @@ pub(super) fn start(spec: Spec, pair: &Pair, directory: &Path) -> Result<(Tree, 
         Kind::Tomcat => (site.tomcat()?, None),
         Kind::Tls => (site.nginx_with_tls()?, Some(site.gunicorn(&["--bind", BACKEND])?)),
         Kind::Postgres => (site.postgres(PORT)?, None),
-        Kind::Pgbouncer => {
+        Kind::Pgbouncer | Kind::PgbouncerByTransaction => {
+            let mode = if spec.kind == Kind::Pgbouncer { "session" } else { "transaction" };
             let postgres = site.postgres(5432)?;
-            (site.pgbouncer()?, Some(postgres))
+            (site.pgbouncer(mode)?, Some(postgres))
         }
         Kind::Threads(quirk) => {
             quirk.prepare(pair)?;
@@ -222,7 +223,7 @@ impl Site<'_> {
         Ok(tree)
     }
 
-    fn pgbouncer(&self) -> Result<Tree> {
+    fn pgbouncer(&self, mode: &str) -> Result<Tree> {
         let here = self.here;
         self.write("users", "\"postgres\" \"\"\n")?;
         let database = format!("\n[databases]\npostgres = host={here}/pg");
@@ -231,7 +232,7 @@ impl Site<'_> {
         // The last of each setting counts.
         let ours = format!(
             "[pgbouncer]\nlogfile =\npidfile =\nunix_socket_dir =\nlisten_addr = *\nlisten_port = {PORT}\n\
-             auth_type = trust\nauth_file = users\nmax_client_conn = 10000\ndefault_pool_size = {}\n",
+             pool_mode = {mode}\nauth_type = trust\nauth_file = users\nmax_client_conn = 10000\ndefault_pool_size = {}\n",
             self.workers
         );
         self.write("pgbouncer.ini", &format!("{stock}\n{ours}"))?;

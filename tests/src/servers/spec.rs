@@ -35,6 +35,8 @@ pub enum Kind {
     Postgres,
     /// PgBouncer, then PostgreSQL.
     Pgbouncer,
+    /// Likewise with transaction pooling, without which clients cannot keep their connections.
+    PgbouncerByTransaction,
     /// The lab's own, with a thread a connection in front of a pool.
     Threads(Quirk),
 }
@@ -68,7 +70,7 @@ impl Spec {
         let protocol = match self.kind {
             Kind::Tls => Protocol::Tls,
             Kind::Http2 => Protocol::Http2,
-            Kind::Postgres | Kind::Pgbouncer => Protocol::Postgres,
+            Kind::Postgres | Kind::Pgbouncer | Kind::PgbouncerByTransaction => Protocol::Postgres,
             Kind::Threads(Quirk::SpeaksFirst) => Protocol::Greeted,
             Kind::Threads(Quirk::Mptcp) => Protocol::Mptcp,
             _ => Protocol::Http,

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use lab::{
     daemon::{Daemon, NO_SIGNALS},
-    database::{Client, Database, Transfers},
+    database::{Bottleneck, Client, Database, Transfers},
     host::{Pair, address},
     integrity,
     load::DEADLINE,
@@ -79,9 +79,14 @@ fn served(transfers: &[Option<Duration>]) -> [f64; 2] {
 fn pgbench(rounds: usize) -> Result<()> {
     const CALM: u64 = 4;
     const SPIKE: u64 = 10;
-    let subjects = [(4.0, false), (4.0, true), (10.0, false), (10.0, true)];
-    let runs = interleave(rounds, &subjects, |&(load, has_shedder), seed| {
-        let database = Database::start(Kind::Postgres)?;
+    let subjects = [
+        (Bottleneck::Cpu, 4.0, false),
+        (Bottleneck::Cpu, 4.0, true),
+        (Bottleneck::Cpu, 10.0, true),
+        (Bottleneck::Lock, 4.0, true),
+    ];
+    let runs = interleave(rounds, &subjects, |&(bottleneck, load, has_shedder), seed| {
+        let database = Database::start(Kind::Postgres, bottleneck)?;
         let flat_out = database.transfer(Client::Shop, "--client 4 --time 2")?;
         let capacity = flat_out.0.len() as f64 / 2.0;
         let _daemon = has_shedder.then(|| database.protect("")).transpose()?;
@@ -115,7 +120,7 @@ fn pgbench(rounds: usize) -> Result<()> {
         "shop p99 ms",
         "calm p99 ms",
     ]);
-    for ((load, has_shedder), runs) in subjects.iter().zip(&runs) {
+    for ((bottleneck, load, has_shedder), runs) in subjects.iter().zip(&runs) {
         let column = |index: usize| Figures::of(runs, |run| run[index]);
         let name = if *has_shedder { "shedder" } else { "nothing" };
         let figures = [
@@ -125,7 +130,7 @@ fn pgbench(rounds: usize) -> Result<()> {
             column(3).and_highest(0),
             column(4).and_highest(0),
         ];
-        print_row(&[&[format!("{load}×"), name.into()], &figures[..]].concat());
+        print_row(&[&[format!("{bottleneck:?}, {load}×"), name.into()], &figures[..]].concat());
     }
     Ok(())
 }

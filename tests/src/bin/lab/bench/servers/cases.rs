@@ -205,7 +205,8 @@ fn pools() -> Vec<Case> {
     let (kept, mut cases) = (Traffic::Pooled(Connections::KeptAlive), Vec::new());
     for (name, server) in [("plain", NODE), ("tls", Spec::of(Kind::Tls))] {
         for (pool, traffic) in [("", kept), ("-64", Traffic::Pooled(Connections::KeptAliveUpTo(64)))] {
-            for action in ["drop", "reset", "http-503"] {
+            // Under TLS, the third is a reset.
+            for action in ["drop", "reset", "http-503"].into_iter().take(if name == "tls" { 2 } else { 3 }) {
                 cases.extend([4.0, 10.0].map(|load| {
                     overload(&format!("{name}{pool}-{action}-{load}x"), server, load).with(traffic).shedding_requests(action)
                 }));
@@ -220,10 +221,12 @@ fn pools() -> Vec<Case> {
             through("haproxy-queue", Gateway::Queue),
         ]);
     }
-    let scraped = Case { signal: Some(Extra::Scraped), ..overload("channels-4x", HTTP2, 4.0) };
+    cases.extend(["drop", "reset"].map(|action| {
+        let channels = overload(&format!("channels-{action}-4x"), HTTP2, 4.0).with(Traffic::Multiplexed);
+        Case { signal: Some(Extra::Scraped), ..channels.shedding_requests(action) }
+    }));
     cases.extend([
-        overload("pgbouncer-pools-4x", Spec::of(Kind::Pgbouncer), 4.0).with(kept).shedding_requests("drop"),
-        scraped.with(Traffic::Multiplexed).shedding_requests("drop"),
+        overload("pgbouncer-pools-4x", Spec::of(Kind::PgbouncerByTransaction), 4.0).with(kept).shedding_requests("drop"),
         overload("fair-connections-5x", NODE, 5.0).with(Traffic::QuietNeighbour(Connections::OnePerRequest)),
         overload("fair-requests-5x", NODE, 5.0).with(Traffic::QuietNeighbour(Connections::KeptAlive)).shedding_requests("drop"),
         steady("pools-calm", NODE, 0.8).with(kept).shedding_requests("drop"),

@@ -67,6 +67,8 @@ impl Plan {
             // The backlog from before the daemon takes up to ten seconds to serve.
             Incident::LateStart => (secs(15), secs(12)),
             Incident::PinnedRestart => (secs(8), secs(2)),
+            // A held connection is retransmitted ever more rarely.
+            _ if case.is_overload() && case.traffic == Traffic::Multiplexed => (secs(12), secs(4)),
             _ if case.is_overload() => (secs(5).max(25 * response), secs(2).max(deadline)),
             // A stall's backlog must have drained, or a refusal that it causes could be missed.
             Incident::Pause(stall) | Incident::Reload(stall) => {
