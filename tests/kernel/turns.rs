@@ -199,7 +199,7 @@ fn a_full_table_refuses_nothing_wrongly() -> Result<()> {
     let mut twins = Twins::new(&manual("shed = \"requests\"").replace("192.0.2.2", "10.0.0.0/8"))?;
     let connection = |number: u32| {
         let syn = Frame::syn(false, PORT).sent_by(IpAddr::from((10 << 24 | number).to_be_bytes()));
-        Conversation::new(syn.marked(if number % 2 == 0 { Tier::P1 } else { Tier::P3 }))
+        Conversation::new(syn.marked(if number.is_multiple_of(2) { Tier::P1 } else { Tier::P3 }))
     };
     let mut early = Talk { twins: &mut twins, with: connection(1 << 23 | 1) };
     early.passes(PUSH, GET);
