@@ -70,7 +70,7 @@ fn held_transactions_own_no_lock_and_are_applied_once() -> Result<()> {
     need(&["pgbench", "pgbouncer"])?;
     for kind in [Kind::Postgres, Kind::PgbouncerByTransaction] {
         let database = Database::start(kind, Bottleneck::Lock)?;
-        let daemon = database.protect(NO_SIGNALS)?;
+        let daemon = database.protect(false)?;
         let (batch, shop) = thread::scope(|scope| {
             let batch =
                 scope.spawn(|| database.transfer(Client::Batch, "--client 5 --transactions 60"));
@@ -93,7 +93,7 @@ fn held_transactions_own_no_lock_and_are_applied_once() -> Result<()> {
 fn the_server_settings_free_a_lock_under_tls_and_end_an_orphaned_query() -> Result<()> {
     need(&["psql"])?;
     let database = Database::start(Kind::Postgres, Bottleneck::Lock)?;
-    let daemon = database.protect(NO_SIGNALS)?;
+    let daemon = database.protect(false)?;
     let session = |statements: &str| {
         let mut psql = database.command(Client::Batch, "psql");
         psql.envs([("PGUSER", "batch"), ("PGSSLMODE", "require")]).arg("-Xq").stdin(Stdio::piped());

@@ -4,16 +4,20 @@ use std::{collections::BTreeSet, path::Path, process::Command};
 
 use anyhow::Result;
 use lab::{
+    conversation::Conversation,
     daemon::{Files, shedder},
+    frame::Frame,
     host::output,
 };
 use serde_json::Value;
+use shedder_common::packet::{ACK, PSH};
 
-use crate::rig::{captures, need};
+use crate::rig::{assert_has, captures, need, outcome};
 
 crate::tests![
     replay_agrees_with_tshark_on_new_tcp_connections,
-    replay_refuses_only_client_initials_and_queries
+    replay_refuses_only_client_initials_and_queries,
+    replay_judges_the_requests_of_a_connection_that_is_older_than_the_capture,
 ];
 
 /// The frames that `replay` drops at keep-tier 0 with these ports protected.
@@ -72,5 +76,23 @@ fn replay_refuses_only_client_initials_and_queries() -> Result<()> {
         refused += frames.len();
     }
     assert!(refused > 0, "the captures have no QUIC or DNS");
+    Ok(())
+}
+
+fn replay_judges_the_requests_of_a_connection_that_is_older_than_the_capture() -> Result<()> {
+    let files = Files::new("[[service]]\nname = 'web'\nports = [80]\nshed = 'requests'")?;
+    let (mut talk, request) = (Conversation::new(Frame::syn(false, 80)), b"GET / HTTP/1.1\r\n\r\n");
+    let mut frames = vec![talk.send(PSH | ACK, request), talk.answer(b"HTTP/1.1 204 \r\n\r\n")];
+    frames.extend(std::iter::repeat_n(talk.send(PSH | ACK, request), 2));
+    lab::write_capture(&files.path("in.pcap"), frames.iter().map(Frame::bytes))?;
+    let mut replay = Command::new(shedder());
+    replay.args("replay in.pcap --keep-tier 1 --json --config shedder.toml".split(' '));
+    let lines = [
+        r#"{"frame": 1, "verdict": "pass", "reason": "established"}"#,
+        r#""drop", "reason": "below-keep-tier", "tier": "P2", "service": "web", "request": true}"#,
+        r#"{"frame": 4, "verdict": "drop", "reason": "held"}"#,
+        "1 begin a request on an open connection",
+    ];
+    assert_has(&outcome(replay.current_dir(files.path("")))?.1, &lines);
     Ok(())
 }

@@ -35,9 +35,11 @@ impl Cgroup {
     }
 
     pub fn adopt(&self, process: &Process) -> Result<()> {
-        let join = |directory: &PathBuf| {
-            fs::write(directory.join("cgroup.procs"), process.0.id().to_string())
-        };
+        self.adopt_id(process.0.id())
+    }
+
+    pub fn adopt_id(&self, id: u32) -> Result<()> {
+        let join = |directory: &PathBuf| fs::write(directory.join("cgroup.procs"), id.to_string());
         Ok(self.directories.iter().try_for_each(join)?)
     }
 

@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::{
-    daemon::Daemon,
+    cgroup::Cgroup,
+    daemon::{Daemon, NO_SIGNALS},
     host::{NIC, Pair, Side, UPLINK, output},
     servers::{Kind, PORT, Running, Spec},
     source,
@@ -48,6 +49,7 @@ impl Bottleneck {
 pub struct Database {
     directory: TempDir,
     _server: Running,
+    cgroup: Cgroup,
     pub pair: Pair,
 }
 
@@ -57,7 +59,8 @@ pub struct Transfers(pub Vec<Option<Duration>>);
 impl Database {
     pub fn start(kind: Kind, bottleneck: Bottleneck) -> Result<Self> {
         let (pair, directory) = (Pair::new()?, tempfile::tempdir()?);
-        let _server = Running::start(Spec::of(kind), &pair)?;
+        let (cgroup, _server) = (Cgroup::new("postgres")?, Running::start(Spec::of(kind), &pair)?);
+        cgroup.adopt_id(_server.front.master()?.as_raw_pid() as u32)?;
         // Which of the server's addresses a client asks decides its own.
         for (server, client) in [("10.0.1.5", "10.0.3.4"), ("10.0.1.6", "10.0.7.4")] {
             pair.server.sh(&format!(
@@ -66,7 +69,7 @@ impl Database {
             pair.client.sh(&format!("ip address add {client} dev {UPLINK}; ip route add {server} via 192.0.2.1 src {client}"))?;
         }
         fs::write(directory.path().join("transfer.sql"), bottleneck.script())?;
-        let database = Self { directory, _server, pair };
+        let database = Self { directory, _server, cgroup, pair };
         database.ask(
             "CREATE TABLE accounts AS SELECT generate_series(1, 2000) id, 0 balance;
              CREATE INDEX ON accounts (id);
@@ -75,11 +78,15 @@ impl Database {
         Ok(database)
     }
 
-    /// `keys` are added to the service.
-    pub fn protect(&self, keys: &str) -> Result<Daemon> {
+    /// With no signals, only an override sheds.
+    pub fn protect(&self, has_signals: bool) -> Result<Daemon> {
         let example = fs::read_to_string(source("shedder-user/dist/examples/postgres.toml"))?;
-        let config = example.replace("eth0", NIC).replace("5432", &PORT.to_string());
-        Daemon::start(&self.pair.server, &config.replace("shed =", &format!("{keys}\nshed =")), &[])
+        let mut config = example.replace("eth0", NIC).replace("5432", &PORT.to_string());
+        config = config.replace("system.slice/system-postgresql.slice", &self.cgroup.name);
+        if !has_signals {
+            config = config.replace("[service.signals]\nrun-queue =", &format!("{NO_SIGNALS}\n#"));
+        }
+        Daemon::start(&self.pair.server, &config, &[])
     }
 
     pub fn command(&self, client: Client, program: &str) -> Command {

@@ -38,6 +38,8 @@ pub const SERVERS: &[Tool] = &[
     ("/etc/tomcat10/server.xml", "tomcat10"),
     ("/usr/share/doc/postgresql/copyright", "postgresql"),
     ("pgbouncer", "pgbouncer"),
+    ("haproxy", "haproxy"),
+    ("nft", "nftables"),
 ];
 
 /// Debian starts and enables the services that it installs, and ours run only on test hosts.

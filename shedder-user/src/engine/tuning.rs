@@ -133,6 +133,10 @@ tunables! {
     INSTANT: Seconds = 0.003 in 0.001..=0.01;
     /// if the slower ones take this many times as long,
     INSTANT_RATIO: Times = 6.0 in 4.0..=16.0;
+    /// With this many of them they are a class of their own, which uneven costs alone do not make,
+    INSTANT_SHARE: Share = 0.25 in 0.2..=0.5;
+    /// and any answer this many times quicker than is usual in line belongs to it.
+    DELAYED_RATIO: Times = 2.5 in 2.0..=6.0;
     /// and are this much of all answers,
     SLOW_SHARE: Share = 0.05 in 0.01..=0.2;
     /// among this many,

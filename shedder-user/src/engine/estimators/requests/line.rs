@@ -256,6 +256,15 @@ mod tests {
     }
 
     #[test]
+    fn logins_that_a_busy_host_delays_do_not_overtake_the_line() {
+        let line = line_after(|id| match (id % 2, id < 1500) {
+            (0, is_calm) => Some(if is_calm { 0.0005 } else { 0.008 }),
+            (_, is_calm) => is_calm.then_some(0.05),
+        });
+        assert!(line.wait > 0.95, "{} s", line.wait);
+    }
+
+    #[test]
     fn health_checks_and_static_files_do_not_hide_a_line() {
         let stuck_from_3s = |id: u64| (id < 1500).then_some(0.025);
         for (every, latency) in [(100, 0.005), (2, 0.0005)] {

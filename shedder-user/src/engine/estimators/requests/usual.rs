@@ -76,7 +76,11 @@ impl Usual {
 
     /// Whether an answer came too soon to have stood in line: a static file, a health check, an error.
     pub fn is_instant(&self, latency: Seconds) -> bool {
-        self.instant.is_some_and(|instant| latency < instant)
+        let [all, slow, _] = self.kinds;
+        // Where many come at once, a busy host delays some of them, and those stood in no line either.
+        let is_class = self.instant == Some(INSTANT) && all - slow > INSTANT_SHARE * all;
+        let delayed = self.time.filter(|_| is_class).map_or(0.0, |time| time / DELAYED_RATIO);
+        self.instant.is_some_and(|instant| latency < instant.max(delayed))
     }
 
     /// How long the first in line may wait for enough later ones to overtake it.

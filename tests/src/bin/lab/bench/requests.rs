@@ -89,7 +89,7 @@ fn pgbench(rounds: usize) -> Result<()> {
         let database = Database::start(Kind::Postgres, bottleneck)?;
         let flat_out = database.transfer(Client::Shop, "--client 4 --time 2")?;
         let capacity = flat_out.0.len() as f64 / 2.0;
-        let _daemon = has_shedder.then(|| database.protect("")).transpose()?;
+        let _daemon = has_shedder.then(|| database.protect(true)).transpose()?;
         let offer = |client, connections: u8, load: f64, seconds: u64| {
             let (rate, limit) = (load * capacity, DEADLINE.as_millis());
             let flags = format!(
