@@ -18,7 +18,7 @@ use lab::{
 };
 use shedder_common::Tier;
 
-use crate::rig::{Rig, assert_has, documented, need};
+use crate::rig::{Rig, documented, need};
 
 crate::tests![
     a_refused_p3_takes_no_server_out_of_nginx_or_haproxy,
@@ -74,7 +74,7 @@ fn held_transactions_own_no_lock_and_are_applied_once() -> Result<()> {
         let (batch, shop) = thread::scope(|scope| {
             let batch =
                 scope.spawn(|| database.transfer(Client::Batch, "--client 5 --transactions 60"));
-            let is_busy = || Ok(daemon.service()?.tiers[3].requests_admitted > 100);
+            let is_busy = || Ok(daemon.service()?.tiers[3].requests_admitted > 20);
             wait_until("the batch is under way", secs(20), is_busy)?;
             daemon.keep(Tier::P2)?;
             let are_held = || Ok(daemon.service()?.tiers[3].requests_shed == 5);
@@ -131,7 +131,7 @@ fn refusing_one_grpc_channel_leaves_the_other_alone() -> Result<()> {
 }
 
 fn refuse_a_channel(action: &str, failure: &str) -> Result<()> {
-    let rig = Rig::new(&(shop(action)? + "\nmax-hold = \"1m\""), &[])?;
+    let rig = Rig::new(&(shop(action)?.replace(NO_SIGNALS, "") + "max-hold = \"1m\""), &[])?;
     let python = |host: &Host, role: &str| {
         let mut command = host.command("/usr/bin/python3");
         command
@@ -153,9 +153,12 @@ fn refuse_a_channel(action: &str, failure: &str) -> Result<()> {
     rig.daemon.keep(Tier::P2)?;
     wait_until("a call fails", secs(10), || Ok(call("reports", 1)? == failure))?;
     assert_eq!(call("checkout", 20)?, "OK");
-    let warnings = rig.daemon.service()?.warnings.concat();
-    assert_has(&warnings, &["blind: requests share connections"]);
-    assert_eq!(warnings.contains("dams up many"), action == "drop");
+    let warnings = || anyhow::Ok(rig.daemon.service()?.warnings.concat());
+    wait_until("it says that it is blind", secs(20), || {
+        Ok(call("checkout", 20)? == "OK"
+            && warnings()?.contains("blind: requests share connections"))
+    })?;
+    assert_eq!(warnings()?.contains("dams up many"), action == "drop");
     rig.daemon.keep(Tier::P3)?;
     wait_until("the channel works again", secs(30), || Ok(call("reports", 20)? == "OK"))?;
     let service = rig.daemon.service()?;

@@ -46,10 +46,12 @@ impl Guard {
         );
         let mut config = Source::default().parse(&text).expect("valid");
         let compiled = compile(&config, &Ids::default().carried_to(&config)).expect("valid");
+        // The port would otherwise depend on what other tests have run, and so would the samples.
+        let syn = Frame { from: (Ipv4Addr::UNSPECIFIED, 10_000).into(), ..Frame::syn(false, PORT) };
         Self {
             maps: NativeMaps::new(compiled),
             engine: Engine::new(Arc::new(config.services.remove(0)), CLOCK_STEP),
-            frames: Tier::ALL.map(|tier| Frame::syn(false, PORT).marked(tier).bytes()),
+            frames: Tier::ALL.map(|tier| syn.clone().marked(tier).bytes()),
             handshakes: Vec::new(),
             probes: Vec::new(),
             is_traced: std::env::var_os("SHEDDER_TRACE").is_some(),

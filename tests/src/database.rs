@@ -84,7 +84,7 @@ impl Database {
         let mut config = example.replace("eth0", NIC).replace("5432", &PORT.to_string());
         config = config.replace("system.slice/system-postgresql.slice", &self.cgroup.name);
         if !has_signals {
-            config = config.replace("[service.signals]\nrun-queue =", &format!("{NO_SIGNALS}\n#"));
+            config = config.replace("max-hold =", &format!("{NO_SIGNALS}\nmax-hold ="));
         }
         Daemon::start(&self.pair.server, &config, &[])
     }

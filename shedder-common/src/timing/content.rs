@@ -19,6 +19,13 @@ pub struct Record {
     pub len: u16,
 }
 
+/// PostgreSQL ends each answer with ReadyForQuery. If this is one, whether a transaction is open.
+#[inline(always)]
+pub(crate) fn is_in_transaction(ending: [u8; 6]) -> Option<bool> {
+    let [b'Z', 0, 0, 0, 5, status] = ending else { return None };
+    Some(status != b'I')
+}
+
 /// The first four TLS records that a segment starts with, each as two bits of kind above its length;
 /// or one of the constants, whose length is zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]

@@ -14,6 +14,7 @@ mod state;
 mod track;
 mod turn;
 
+pub(crate) use content::is_in_transaction;
 pub use content::{Content, Record, RecordKind};
 pub use event::{EventKind, RING_BYTES, TimingEvent};
 pub use segment::{Segment, Side};

@@ -67,6 +67,8 @@ pub struct Slot {
     pub(super) server_pieces: Volatile<u8>,
     /// Nonzero while the daemon is owed the end of a turn.
     pub(super) pending: Volatile<u8>,
+    /// Nonzero while the turn is a transaction that the server has left open.
+    pub(super) is_transacting: Volatile<u8>,
     /// Nonzero once the server can send no more.
     pub(super) closed: Volatile<u8>,
 }
@@ -75,6 +77,8 @@ pub struct Slot {
 pub trait Details {
     fn content(&self, segment: &Segment) -> Content;
     fn mptcp(&self) -> Mptcp;
+    /// The last bytes of the payload.
+    fn ending(&self, segment: &Segment) -> Option<[u8; 6]>;
 }
 
 /// Access to the maps. `None` means that a lookup failed, and nothing is then reported.

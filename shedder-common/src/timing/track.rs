@@ -139,6 +139,7 @@ fn claim(
     slot.shift.set(sampling.flow_shift);
     slot.touched.set(connection.millis());
     slot.pending.set(0);
+    slot.is_transacting.set(0);
     slot.closed.set(0);
     let syn = keys.hash(&segment.tuple, client_end.wrapping_sub(1));
     slot.tier.set(MaybeTier::new(

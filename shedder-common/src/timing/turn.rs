@@ -1,7 +1,7 @@
 //! Following the turns of one connection, and choosing which of its segments are news.
 
 use super::{
-    content::Content,
+    content::{Content, is_in_transaction},
     event::{EventKind, TimingEvent},
     segment::Segment,
     state::{Details, Sampling, Slot, TIMING_SLOTS, TimingMaps},
@@ -211,7 +211,7 @@ impl<M: TimingMaps> Connection<'_, M> {
     #[inline(always)]
     fn continue_turn(&self, closes: bool) -> Option<u16> {
         let Self { maps, slot, .. } = *self;
-        if slot.pending.get() == 0 {
+        if slot.pending.get() == 0 || slot.is_transacting.get() != 0 && !closes {
             return None;
         }
         let pieces = slot.client_pieces.get();
@@ -244,6 +244,15 @@ impl<M: TimingMaps> Connection<'_, M> {
         }
         if closes {
             slot.closed.set(1);
+        }
+        // Where a whole transaction takes one token, it is timed as one request.
+        let is_transacting = !closes
+            && maps.rules()?.takes_turns(segment.tuple.destination_port())
+            && details.ending(segment).and_then(is_in_transaction) == Some(true);
+        slot.is_transacting.set(is_transacting.into());
+        if is_transacting {
+            slot.turn_start.set(self.end());
+            return None;
         }
         if slot.pending.get() == 0 {
             return None;

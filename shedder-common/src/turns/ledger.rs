@@ -9,7 +9,7 @@ use super::{
 use crate::{
     flow::Keys,
     packet::{PSH, Packet, is_after},
-    timing::{Content, RecordKind, Segment, Side},
+    timing::{Content, RecordKind, Segment, Side, is_in_transaction},
 };
 
 /// Steps for one segment: enough for a head of 8 KiB.
@@ -117,17 +117,15 @@ fn note_tickets(ledger: &impl Ledger, slot: &Slot, segment: &Segment) -> Option<
     Some(())
 }
 
-/// PostgreSQL ends each answer with ReadyForQuery, which says whether the session is idle.
+/// An answer of PostgreSQL's that does not say otherwise leaves a login or a `COPY` unfinished.
 #[inline(always)]
 fn note_transaction(ledger: &impl Ledger, slot: &Slot, segment: &Segment) -> Option<()> {
     let mut block = Block::default();
     if let Some(before) = segment.len.checked_sub(6) {
         ledger.load(segment.payload + before, 6, &mut block)?;
     }
-    let is_unfinished = match block.0[0].to_ne_bytes() {
-        [b'Z', 0, 0, 0, 5, status, ..] => status != b'I',
-        _ => slot.shape.get() == Shape::POSTGRES,
-    };
+    let [ending @ .., _, _] = block.0[0].to_ne_bytes();
+    let is_unfinished = is_in_transaction(ending).unwrap_or(slot.shape.get() == Shape::POSTGRES);
     let end = segment.seq.wrapping_add(segment.len);
     (is_unfinished && is_after(end, slot.heard.get())).then(|| slot.unfinished_at.set(end))
 }

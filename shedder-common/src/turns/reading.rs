@@ -20,9 +20,9 @@ const CONTINUE_LEN: u32 = "HTTP/1.1 100 Continue\r\n\r\n".len() as u32;
 pub(crate) enum Piece {
     /// The first, which was admitted with its connection.
     First,
-    /// More of a turn, or of a handshake.
+    /// More of a turn, a handshake or a transaction.
     More,
-    /// A turn that costs a token but must not be refused: it is in doubt, or within a transaction.
+    /// A turn that costs a token but must not be refused, since it is in doubt.
     Owed,
     Turn,
 }
@@ -81,7 +81,8 @@ impl<F: Frame + ?Sized> Data<'_, F> {
         };
         match is_turn {
             false => Piece::More,
-            true if slot.doubts.get() != 0 || slot.unfinished_at.get() == packet.ack => Piece::Owed,
+            true if slot.unfinished_at.get() == packet.ack => Piece::More,
+            true if slot.doubts.get() != 0 => Piece::Owed,
             true => Piece::Turn,
         }
     }

@@ -61,6 +61,10 @@ impl Details for Given<'_> {
     fn mptcp(&self) -> Mptcp {
         self.1
     }
+
+    fn ending(&self, _: &Segment) -> Option<[u8; 6]> {
+        self.0.last_chunk().copied()
+    }
 }
 
 impl TimingMaps for NativeTiming {

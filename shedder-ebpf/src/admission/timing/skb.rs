@@ -80,21 +80,30 @@ impl Details for SkbDetails {
     fn mptcp(&self) -> Mptcp {
         Mptcp(read_option(self.skb, self.headers))
     }
+
+    #[inline(always)]
+    fn ending(&self, segment: &Segment) -> Option<[u8; 6]> {
+        load(self.skb, segment.payload + segment.len.checked_sub(6)?)
+    }
 }
 
 /// A global function, as is the next, so that its loop is verified once.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub fn read_content(skb: *mut __sk_buff, payload: u32, len: u32) -> u64 {
-    let at = |offset: u32| {
-        // A word, since clearing an array would take a call.
-        let (mut word, offset) = (0_u64, payload.wrapping_add(offset));
-        // SAFETY: there is room for five bytes. The helper checks the offset, and reads pages too.
-        let failed = unsafe { bpf_skb_load_bytes(skb.cast(), offset, (&raw mut word).cast(), 5) };
-        let [a, b, c, d, e, ..] = word.to_ne_bytes();
-        (failed == 0).then_some([a, b, c, d, e])
-    };
-    Content::read(len, at).0
+    Content::read(len, |offset| load(skb, payload.wrapping_add(offset))).0
+}
+
+/// Up to eight bytes, from the pages too.
+#[inline(always)]
+fn load<const N: usize>(skb: *mut __sk_buff, offset: u32) -> Option<[u8; N]> {
+    const { assert!(N <= 8) };
+    // A word, since clearing an array would take a call.
+    let mut word = 0_u64;
+    // SAFETY: the word has room for that many bytes. The helper checks the offset.
+    let failed =
+        unsafe { bpf_skb_load_bytes(skb.cast(), offset, (&raw mut word).cast(), N as u32) };
+    word.to_ne_bytes().first_chunk().copied().filter(|_| failed == 0)
 }
 
 #[unsafe(no_mangle)]

@@ -176,8 +176,9 @@ fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
     let blind = timeline.blind_after();
     notes.extend(blind.map(|after| format!("`blind` after {:.1} s", after.as_secs_f64())));
     if matches!(case.traffic, Traffic::QuietNeighbour(_)) {
-        let quiet = background.by_tier(plan.event.clone())[2];
-        notes.push(format!("the quiet source got {} of {}", quiet.served, quiet.offered));
+        let [settled, in_all] = [&plan.measured, &plan.event]
+            .map(|window| 100.0 * background.by_tier(window.clone())[2].share());
+        notes.push(format!("the quiet source got {settled:.1}%, and {in_all:.1}% from the onset"));
     }
     if case.gateway == Some(Gateway::Queue) {
         notes.push(format!("P0 p99 {:.0} ms", p99_millis(records, plan.measured.clone())));
