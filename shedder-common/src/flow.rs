@@ -6,12 +6,14 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     Tier,
-    packet::Tuple,
-    word::{Nanos, Word},
+    packet::{Packet, Tuple},
+    word::{Nanos, Volatile, Word},
 };
 
 /// Slots that remember recent verdicts, to recognise retransmissions.
 pub const FLOW_SLOTS: usize = 1 << 19;
+/// Slots that say where one of those may hold a handshake. Small enough to stay in cache.
+pub const TRACE_SLOTS: usize = 1 << 16;
 /// Slots that remember the tier of admitted connections, for eviction.
 pub const OPEN_SLOTS: usize = 1 << 18;
 
@@ -197,6 +199,49 @@ impl<'m> Flow<'m> {
     }
 }
 
+/// When a flow with this slot was last admitted, in units of half a second.
+#[derive(Debug, Default, Zeroable)]
+#[repr(transparent)]
+pub struct Trace(Volatile<u8>);
+
+impl Trace {
+    const UNIT_SHIFT: u32 = 29;
+    const UNITS: u8 = ((Flow::HANDSHAKE_MILLIS * 1_000_000) >> Self::UNIT_SHIFT) as u8 + 1;
+
+    /// It is cheap and has no key: a collision only costs a visit to the table.
+    #[inline(always)]
+    pub(crate) fn slot_of(syn: &Packet) -> u32 {
+        (syn.seq ^ syn.tuple.ports as u32).wrapping_mul(0x9e37_79b1)
+            >> (32 - TRACE_SLOTS.trailing_zeros())
+    }
+
+    /// Never zero.
+    #[inline(always)]
+    const fn stamp(now: Nanos) -> u8 {
+        (now >> Self::UNIT_SHIFT) as u8 | 0x80
+    }
+
+    #[inline(always)]
+    pub(crate) fn leave(&self, now: Nanos) {
+        self.0.set(Self::stamp(now));
+    }
+
+    /// False only if no such flow still holds its slot against refused ones.
+    #[inline(always)]
+    pub(crate) fn is_fresh(&self, now: Nanos) -> bool {
+        let left = self.0.get();
+        if left == 0 {
+            return false;
+        }
+        let is_fresh = Self::stamp(now).wrapping_sub(left) & 0x7f <= Self::UNITS;
+        if !is_fresh {
+            // Or it would seem fresh again whenever the stamps wrap.
+            self.0.set(0);
+        }
+        is_fresh
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use core::net::SocketAddr;
@@ -240,6 +285,17 @@ mod tests {
             flow.remember_admitted(now, tier, as_retry);
             prop_assert_eq!(flow.recall(now + 29 * SECOND), Seen::Admitted { tier, as_retry });
             prop_assert_eq!(flow.recall(now + 31 * SECOND), Seen::Never);
+        }
+
+        #[test]
+        fn a_trace_is_fresh_for_as_long_as_a_handshake_is_safe(
+            now in 0..u64::MAX / 2, within in 0..=4 * SECOND, past in 5 * SECOND..60 * SECOND,
+        ) {
+            let trace = Trace::default();
+            prop_assert!(!trace.is_fresh(now));
+            trace.leave(now);
+            prop_assert!(trace.is_fresh(now + within));
+            prop_assert!(!trace.is_fresh(now + past));
         }
 
         #[test]

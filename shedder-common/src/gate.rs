@@ -71,6 +71,12 @@ impl Meter {
     }
 }
 
+/// Whether a lease with this deadline holds. One far ahead means that the daemon's clock is not ours, and is void.
+#[inline(always)]
+pub const fn is_leased(deadline: Nanos, now: Nanos) -> bool {
+    deadline.wrapping_sub(now) <= LEASE + LEASE / 16
+}
+
 impl Gate {
     /// A gate that holds for [`LEASE`] after `now`, which is on the XDP program's clock.
     pub const fn leased(now: Nanos, keep: Tier, meter: Meter) -> Self {
@@ -82,8 +88,7 @@ impl Gate {
     pub fn keep_tier(&self, now: Nanos) -> Option<Tier> {
         // SAFETY: a reference is valid to read. Volatile, so that both parts come from one load.
         let lease = unsafe { core::ptr::read_volatile(&self.lease) };
-        // A deadline far ahead means that the daemon's clock is not ours, and is void as well.
-        ((lease & !3).wrapping_sub(now) <= LEASE + LEASE / 16).then_some(Tier::from_bits(lease))
+        is_leased(lease & !3, now).then_some(Tier::from_bits(lease))
     }
 
     /// Whether it refuses nothing, however much is asked.
@@ -122,11 +127,12 @@ impl Gate {
         }
     }
 
-    /// Spends the token of an admitted attempt, unless its handshake will.
+    /// Spends the tokens of admitted attempts, unless their handshakes will.
     #[inline(always)]
-    pub(crate) fn charge_attempt(&self, bucket: &Word, now: Nanos, tier: Tier) {
+    pub(crate) fn charge_attempts(&self, bucket: &Word, now: Nanos, tier: Tier, count: u16) {
         if self.meter.pays_on_completion == 0 {
-            self.charge(bucket, now, self.meter.cost_ns[tier.index()]);
+            let cost = u64::from(self.meter.cost_ns[tier.index()]) * u64::from(count);
+            self.charge(bucket, now, cost.min(u32::MAX.into()) as u32);
         }
     }
 
@@ -155,7 +161,7 @@ mod tests {
 
     fn attempt(gate: &Gate, bucket: &Word, now: Nanos, tier: Tier) -> bool {
         let is_admitted = gate.admits(bucket, now, tier, gate.meter.allowance(tier, false));
-        is_admitted.then(|| gate.charge_attempt(bucket, now, tier)).is_some()
+        is_admitted.then(|| gate.charge_attempts(bucket, now, tier, 1)).is_some()
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! What the kernel and user space share: tiers, map layouts, and the verdict logic.
 //!
 //! [`verdict::decide`] is written once against the [`packet::Frame`] and [`maps::Maps`] traits. The
-//! XDP program runs it over BPF maps; `shedder replay`, `shedder explain` and the tests run it
+//! XDP and tc programs run it over BPF maps; `shedder replay`, `shedder explain` and the tests run it
 //! natively. Functions on that path are `#[inline(always)]` because BPF calls take at most five
 //! arguments and share 512 bytes of stack.
 //!
@@ -25,6 +25,7 @@ pub mod quota;
 pub mod reply;
 pub mod responder;
 pub mod rules;
+mod settings;
 #[cfg(feature = "std")]
 pub mod socket;
 mod tier;

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{
     Tier,
     counters::{GroupCounters, ServiceCounters, TurnCounters},
-    flow::Keys,
+    flow::Trace,
     gate::Gate,
     mptcp::ListenerSlot,
     packet::Tuple,
@@ -13,37 +13,18 @@ use crate::{
     turns,
 };
 pub use crate::{
-    flow::{FLOW_SLOTS, OPEN_SLOTS},
+    flow::{FLOW_SLOTS, OPEN_SLOTS, TRACE_SLOTS},
     quota::GroupShared,
+    settings::Settings,
     word::{Nanos, Word},
 };
 
 /// Slots for handshakes whose completion is awaited. Small enough to stay in cache.
 pub const WATCH_SLOTS: usize = 1 << 14;
+/// Slots for the device on which a flow of datagrams is charged.
+pub const CROSSING_SLOTS: usize = 1 << 12;
 /// Slots for 503 exchanges under way.
 pub const EXCHANGE_SLOTS: usize = 1 << 17;
-
-/// What a packet is checked against before the rules are needed.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Settings {
-    /// Which kinds of packet, beside SYNs, any service cares about.
-    pub features: u64,
-    /// The length of a kernel tick.
-    pub tick_ns: Nanos,
-    /// Zero, which the verifier does not know: mixing it into a value hides the value.
-    pub zero: u64,
-    pub keys: Keys,
-}
-
-impl Settings {
-    pub const DATAGRAMS: u64 = 1;
-    pub const RESPONDER: u64 = 2;
-    pub const INHERIT: u64 = 4;
-    /// Which of the two copies of the rules is in force.
-    pub const SECOND_RULES: u64 = 8;
-    pub const TURNS: u64 = 16;
-}
 
 /// A service's words that all CPUs share, which fill a cache line.
 #[derive(Debug, Default, Zeroable)]
@@ -68,6 +49,8 @@ pub struct AllServices {
     /// The end of the queue in which services wait to give a sample, for each kind.
     pub handshake_samples: Word,
     pub refusal_samples: Word,
+    /// When a 503 exchange last began.
+    pub latest_exchange: Word,
 }
 
 /// A connection reported to the daemon.
@@ -103,6 +86,12 @@ pub trait Maps {
     fn all_services(&self) -> &AllServices;
     fn group_shared(&self, group: GroupId) -> Option<&GroupShared>;
     fn flow(&self, slot: u32) -> Option<&Word>;
+    fn trace(&self, slot: u32) -> Option<&Trace>;
+    /// This CPU's budget of visits to the table of flows.
+    fn visits(&self) -> Option<&Word>;
+    fn crossing(&self, slot: u32) -> Option<&Word>;
+    /// The index of the interface that the frame is on.
+    fn device(&self) -> u32;
     fn watch(&self, slot: u32) -> Option<&Word>;
     fn exchange(&self, slot: u32) -> Option<&[Word; 2]>;
     fn open(&self, slot: u32) -> Option<&Word>;

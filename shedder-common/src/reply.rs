@@ -32,13 +32,37 @@ pub struct Reply {
     pub retry_after: u16,
 }
 
+/// A reply in a [`Buffer`], whole but for its TCP checksum.
+#[derive(Clone, Copy, Debug)]
+pub struct Written {
+    pub start: usize,
+    pub len: usize,
+    /// The sums of the segment and of its pseudo-header, which a device may want apart.
+    pub sums: [u16; 2],
+}
+
+impl Written {
+    /// Where in the frame the TCP checksum belongs.
+    #[inline(always)]
+    pub const fn checksum_at(&self) -> usize {
+        TCP + 16 - self.start
+    }
+}
+
+impl Buffer {
+    #[inline(always)]
+    pub fn set_checksum(&mut self, sums: [u16; 2]) {
+        put(&mut self.0, TCP + 16, (!fold(u64::from(sums[0]) + u64::from(sums[1]))).to_ne_bytes());
+    }
+}
+
 impl Reply {
     #[inline(always)]
     pub(crate) const fn bare(flags: u8, seq: u32, ack: u32) -> Self {
         Self { flags, seq, ack, mss: false, retry_after: 0 }
     }
 
-    /// Writes the reply to `frame` into `buffer`, and returns where it starts and its length.
+    /// Writes the reply to `frame` into `buffer`.
     ///
     /// Checksums are computed afresh, since a frame from a virtual device may carry a partial one.
     #[inline(always)]
@@ -48,7 +72,7 @@ impl Reply {
         network: Network,
         received: &Tuple,
         Buffer(out): &mut Buffer,
-    ) -> Option<(usize, usize)> {
+    ) -> Option<Written> {
         let window: u16 = if self.flags & RST == 0 { u16::MAX } else { 0 };
         put(out, TCP, received.destination_port().to_be_bytes());
         put(out, TCP + 2, received.source_port().to_be_bytes());
@@ -91,8 +115,8 @@ impl Reply {
         };
         let pseudo_sum =
             u64::from((u32::from(PROTOCOL_TCP) << 16 | u32::from(segment_len)).to_be());
-        put(out, TCP + 16, (!fold(address_sum + pseudo_sum + segment_sum)).to_ne_bytes());
-        Some((start, TCP - start + usize::from(segment_len)))
+        let sums = [fold(segment_sum), fold(address_sum + pseudo_sum)];
+        Some(Written { start, len: TCP - start + usize::from(segment_len), sums })
     }
 }
 
@@ -119,7 +143,7 @@ fn tail(seconds: u16) -> u64 {
     text
 }
 
-/// Copies the Ethernet header and its tags to end at `ip`, addresses swapped, and returns its start.
+/// Copies any Ethernet header and its tags to end at `ip`, addresses swapped, and returns its start.
 #[inline(always)]
 fn turn_link_header(
     frame: &(impl Frame + ?Sized),
@@ -134,12 +158,13 @@ fn turn_link_header(
         ip: usize,
     ) -> Option<usize> {
         let start = ip - 12 - TYPES;
-        put(out, start, *frame.bytes::<6>(6)?);
-        put(out, start + 6, *frame.bytes::<6>(0)?);
-        put(out, start + 12, *frame.bytes::<TYPES>(12)?);
+        put(out, start, frame.bytes::<6>(6)?);
+        put(out, start + 6, frame.bytes::<6>(0)?);
+        put(out, start + 12, frame.bytes::<TYPES>(12)?);
         Some(start)
     }
     match network.offset {
+        0 => Some(ip),
         14 => turn::<2>(frame, out, ip),
         18 => turn::<6>(frame, out, ip),
         _ => turn::<10>(frame, out, ip),

@@ -4,7 +4,7 @@ use crate::{
     bucket,
     flow::{FlowHash, Stamp},
     maps::{EXCHANGE_SLOTS, Maps, Nanos},
-    packet::{ACK, Address, FIN, Frame, Headers, PSH, Packet, RST, SYN},
+    packet::{ACK, Address, FIN, Frame, Headers, PSH, Packet, RST, SYN, Tuple},
     reply::{self, Reply},
     rules::{Action, Rules, ServiceId},
 };
@@ -43,10 +43,12 @@ fn is_unicast(address: Address, v6: bool) -> bool {
 /// Whether a reply would go to one host, from one host.
 #[inline(always)]
 pub(crate) fn may_reply(frame: &(impl Frame + ?Sized), headers: &Headers, packet: &Packet) -> bool {
-    frame.bytes::<12>(0).is_some_and(|macs| (macs[0] | macs[6]) & 1 == 0)
-        && packet.flags & RST == 0
-        && is_unicast(packet.tuple.source, headers.network.v6)
-        && is_unicast(packet.tuple.destination, headers.network.v6)
+    let (Tuple { source, destination, .. }, network) = (packet.tuple, headers.network);
+    packet.flags & RST == 0
+        && (network.offset == 0
+            || frame.bytes::<8>(0).is_some_and(|macs| (macs[0] | macs[6]) & 1 == 0))
+        && (frame.is_looped()
+            || is_unicast(source, network.v6) && is_unicast(destination, network.v6))
 }
 
 #[inline(always)]
@@ -95,10 +97,21 @@ pub(crate) fn refuse(
     let cookie = siphash(keys.cookie, hash.0.wrapping_add(packet.seq.into())) as u32;
     let wait = retry_after(rules, service, cookie);
     let [state, numbers] = maps.exchange(hash.slot::<EXCHANGE_SLOTS>())?;
+    let latest = &maps.all_services().latest_exchange;
+    if latest.get() != now {
+        latest.set(now);
+    }
     numbers.set(u64::from(ack) << 32 | u64::from(cookie));
     state.set(hash.0 << FINGERPRINT_SHIFT | Stamp::at(now).bits() << 14 | u64::from(wait) << 1);
     // The MSS option goes only where the SYN had options too, so that the reply is no larger.
     Some(Reply { mss: packet.header_len > 20, ..Reply::bare(SYN | ACK, cookie, ack) })
+}
+
+/// Whether any exchange may be under way.
+#[inline(always)]
+pub(crate) fn is_busy(maps: &impl Maps) -> bool {
+    let latest = maps.all_services().latest_exchange.get();
+    maps.now().wrapping_sub(latest) <= (EXCHANGE_MILLIS + 1000) * 1_000_000
 }
 
 #[inline(always)]
@@ -192,7 +205,7 @@ pub(crate) fn starts_like_http1(
     ];
     match packet.payload::<4>(frame, headers) {
         Some(start) => {
-            let start = u32::from_ne_bytes(*start);
+            let start = u32::from_ne_bytes(start);
             METHODS.iter().any(|method| u32::from_ne_bytes(**method) == start)
         }
         None => {

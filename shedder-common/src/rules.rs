@@ -2,7 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Dscp, MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, packet::Address, quota::Quota};
+use crate::{
+    Dscp, MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, packet::Address, quota::Quota,
+    settings::Settings,
+};
 
 /// Search tree nodes. Every prefix makes at most two; the rest are for `addresses` on many ports.
 pub const MAX_NODES: usize = 1 << 14;
@@ -65,6 +68,10 @@ impl Link {
         Self(index | Self::NODE)
     }
 
+    pub const fn node(self) -> Option<u16> {
+        if self.0 & Self::NODE == 0 { None } else { Some(self.0 & !Self::NODE) }
+    }
+
     pub const fn to_answer(answer: u16) -> Self {
         Self(answer & !Self::NODE)
     }
@@ -78,6 +85,27 @@ pub struct Node {
     pub below: Link,
     pub at_or_above: Link,
     pub padding: u32,
+}
+
+/// Where to enter a tree, for each of many equal spans of one family's addresses. It spares the
+/// levels that all of a span would go through alike, which is mostly all of them.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Entrances {
+    /// The first span ends two to the power of `shift` above this, and the last takes all the rest.
+    pub base: u64,
+    pub shift: u64,
+    pub links: [Link; Self::SPANS],
+}
+
+impl Entrances {
+    pub const SPANS: usize = 1 << 12;
+
+    #[inline(always)]
+    fn link(&self, key: u64) -> Link {
+        let span = (key.saturating_sub(self.base) >> (self.shift % 64)).min(Self::SPANS as u64 - 1);
+        self.links[crate::opaque(span as usize) % Self::SPANS]
+    }
 }
 
 /// What is protected at a destination. One number, so that it stays in a register.
@@ -213,20 +241,20 @@ impl Service {
 #[repr(C)]
 pub struct Rules {
     pub dscp: [MaybeTier; 64],
-    /// Answers with an index into `sources`.
-    pub source_tree: Link,
-    pub untrusted_may_lower: u16,
-    padding: u32,
+    pub untrusted_may_lower: u64,
     /// The time that one reply uses up of the reply budget.
     pub reply_cost_ns: u64,
     pub services: [Service; MAX_SERVICES],
+    /// Into the tree that answers with an index into `sources`: by all of an IPv4 address, and by
+    /// the upper half of an IPv6 one.
+    pub source_tree: [Entrances; 2],
     pub quotas: [[Quota; 4]; MAX_GROUPS],
     /// For UDP and TCP, by port: a [`Port`], or a tree of them over the destination address.
     pub ports: [[Link; 1 << 16]; 2],
     /// By TCP port: the [`Port`] of a listener that is measured but not shed, or zero.
     pub observed: [u16; 1 << 16],
-    /// A bit for each TCP port on which some service sheds requests.
-    pub turn_ports: [u8; 1 << 13],
+    /// By TCP port: the features of [`Settings`] that look at its open connections.
+    pub features: [u8; 1 << 16],
     pub nodes: [Node; MAX_NODES],
     pub sources: [[Source; MAX_SERVICES]; MAX_PREFIXES + 1],
 }
@@ -246,8 +274,13 @@ impl Rules {
     }
 
     #[inline(always)]
+    pub fn features_of(&self, port: u16) -> u64 {
+        self.features[crate::opaque(port.into()) & 0xffff].into()
+    }
+
+    #[inline(always)]
     pub fn takes_turns(&self, port: u16) -> bool {
-        self.turn_ports[crate::opaque(usize::from(port) / 8) % (1 << 13)] >> (port % 8) & 1 != 0
+        self.features_of(port) & Settings::TURNS != 0
     }
 
     #[inline(always)]
@@ -258,7 +291,9 @@ impl Rules {
 
     #[inline(always)]
     pub fn source(&self, address: Address, service: ServiceId) -> Option<Source> {
-        let class = self.search(self.source_tree, address);
+        let [v4, v6] = &self.source_tree;
+        let entrance = if address.is_v4() { v4.link(address.low) } else { v6.link(address.high) };
+        let class = self.search(entrance, address);
         self.sources.get(crate::opaque(class.into()))?.get(service.index()).copied()
     }
 

@@ -37,12 +37,30 @@ pub fn tier(socket: &impl AsFd) -> io::Result<Option<Tier>> {
     Ok(Dscp::from_traffic_class(class as u8).default_tier())
 }
 
-/// Marks all that a socket sends with `tier`. Call it before connecting: the SYN is what counts.
+/// Marks all that a socket sends with `tier`, and gives it an `SO_PRIORITY` in the same order.
+/// Call it before connecting: the SYN is what counts.
 pub fn stamp(socket: &impl AsFd, tier: Tier) -> io::Result<()> {
     let socket = SockRef::from(socket);
     let class = tier.dscp().traffic_class().into();
     if socket.domain()? == Domain::IPV6 {
         socket.set_tclass_v6(class)?;
     }
-    socket.set_tos_v4(class)
+    socket.set_tos_v4(class)?;
+    // That has set the priority in the host's own queues from the obsolete meaning of those bits.
+    #[cfg(target_os = "linux")]
+    socket.set_priority([6, 4, 2, 1][tier.index()])?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_host_queues_tiers_in_their_order() {
+        let socket = socket2::Socket::new(Domain::IPV4, socket2::Type::DGRAM, None).unwrap();
+        let priorities =
+            Tier::ALL.map(|tier| stamp(&socket, tier).and_then(|()| socket.priority()).unwrap());
+        assert!(priorities.is_sorted_by(|higher, lower| higher > lower), "{priorities:?}");
+    }
 }

@@ -26,6 +26,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "No signal could show an overload of {{ $labels.service }}; `shedder status` has the fix."
+      - alert: ShedderUnparsed
+        expr: shedder_unparsed_share > 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot parse many frames, which pass unjudged; see `shedder status`."
       - alert: ShedderDetached
         expr: shedder_attached == 0 or up{job="shedder"} == 0
         for: 2m

@@ -20,6 +20,8 @@ pub struct Status {
     pub groups: Vec<GroupStatus>,
     /// Frames passed because their headers could not be read.
     pub unparsed: u64,
+    /// Their share of the frames of late, or zero if they are few.
+    pub unparsed_share: f64,
     pub reloads: u64,
     pub failed_reloads: u64,
     pub dropped_log_lines: u64,
@@ -30,6 +32,8 @@ pub struct Status {
     pub tick_cpu_seconds: f64,
     /// Those of every service too, each with its service's name.
     pub warnings: Vec<String>,
+    /// Why an interface is in its mode, and what that costs.
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -37,7 +41,7 @@ pub struct Status {
 pub struct InterfaceStatus {
     pub name: String,
     pub attached: bool,
-    /// `native` or `generic`, while attached.
+    /// `native`, `tc` or `generic`, while attached.
     pub mode: Option<String>,
 }
 

@@ -17,7 +17,7 @@ crate::tests![
     failures_to_start_name_cause_and_fix_and_attach_nothing,
     another_program_is_named_and_never_replaced,
     run_with_no_port_suggests_a_command,
-    auto_falls_back_to_generic_and_native_says_why_not,
+    auto_falls_back_to_tc_and_native_says_why_not,
     several_interfaces_are_protected_and_can_change_on_reload,
 ];
 
@@ -41,7 +41,14 @@ fn failures_to_start_name_cause_and_fix_and_attach_nothing() -> Result<()> {
     server.sh("ip tuntap add tun0 mode tun")?;
     fails(server, &manual("dry_run = true"), &[], 2, &["line 6", "dry_run", "dry-run"])?;
     fails(server, &with_interfaces("\"nic0\", \"eth9\""), &[], 1, &["no interface eth9", "nic0"])?;
-    fails(server, &with_interfaces("\"nic0\", \"tun0\""), &[], 1, &["tun0", "no Ethernet header"])?;
+    let with_tun = with_interfaces("\"nic0\", \"tun0\"");
+    fails(
+        server,
+        &with_tun,
+        &["--mode", "generic"],
+        1,
+        &["tun0", "no Ethernet header", "--mode auto"],
+    )?;
     fails(
         server,
         &manual(""),
@@ -66,20 +73,27 @@ fn another_program_is_named_and_never_replaced() -> Result<()> {
         fails(
             server,
             &manual(""),
-            &[],
+            &["--mode", "native"],
             1,
             &["already has the XDP program floor", "never replaces"],
         )?;
+        let daemon = Daemon::start(server, &manual(""), &[])?;
+        assert_has(
+            &daemon.run("status")?,
+            &["nic0 is in tc mode: it already has the XDP program floor"],
+        );
         assert_eq!(attached_program(server, NIC)?, Some(other.info()?.id()));
     }
-    let _first = Daemon::start(server, &manual(""), &[])?;
-    fails(
-        server,
-        &manual(""),
-        &["--metrics", "off"],
-        1,
-        &["XDP program shedder", "stop the other daemon"],
-    )
+    for (mode, program) in [("native", "XDP program shedder"), ("tc", "tc program shedder")] {
+        let Pair { server, client: _client } = &Pair::new()?;
+        let first = Daemon::start(server, &manual(""), &["--mode", mode])?;
+        assert_eq!(first.run("status")?.contains("use --mode tc"), mode == "native");
+        for second in ["auto", "native", "tc"] {
+            let flags = ["--metrics", "off", "--mode", second];
+            fails(server, &manual(""), &flags, 1, &[program, "stop the other daemon"])?;
+        }
+    }
+    Ok(())
 }
 
 fn run_with_no_port_suggests_a_command() -> Result<()> {
@@ -94,7 +108,7 @@ fn run_with_no_port_suggests_a_command() -> Result<()> {
     Ok(())
 }
 
-fn auto_falls_back_to_generic_and_native_says_why_not() -> Result<()> {
+fn auto_falls_back_to_tc_and_native_says_why_not() -> Result<()> {
     let Pair { client, server } = &Pair::new()?;
     let _listener = server.enter(|| server::listen(PORT))?;
     let set_mtu = |mtu: u32| {
@@ -114,9 +128,17 @@ fn auto_falls_back_to_generic_and_native_says_why_not() -> Result<()> {
         1,
         &["a bridge device has no native XDP", "--mode auto"],
     )?;
-    let daemon = Daemon::start(server, &with_interfaces("\"br0\""), &["--action", "http-503"])?;
-    assert_eq!(daemon.status()?.interfaces[0].mode.as_deref(), Some("generic"));
-    assert_has(&daemon.log(), &["generic mode"]);
+    let on_bridge = |flags: &[&str]| Daemon::start(server, &with_interfaces("\"br0\""), flags);
+    let status = on_bridge(&[])?.run("status")?;
+    assert_has(&status, &["br0 attached (tc)", "a bridge device has no native XDP"]);
+
+    let pin = "/sys/fs/bpf/generic";
+    drop(on_bridge(&["--mode", "generic", "--pin", pin])?);
+    let daemon = on_bridge(&["--action", "http-503", "--pin", pin])?;
+    assert_has(
+        &daemon.run("status")?,
+        &["br0 attached (generic)", "the pinned link is in that mode"],
+    );
     daemon.keep(Tier::P0)?;
     let (mut stream, mut response) =
         (wire::connect(client, at(false, PORT), None, None)?, String::new());

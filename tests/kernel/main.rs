@@ -3,12 +3,14 @@
 
 mod attaching;
 mod control;
+mod devices;
 mod eviction;
 mod exec;
 mod hardening;
 mod hops;
 mod joins;
 mod lifecycle;
+mod neighbours;
 mod quotas;
 mod recipes;
 mod refusals;
@@ -32,7 +34,7 @@ mod turns;
 mod unix_sockets;
 mod verdicts;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::atomic::Ordering};
 
 use libtest_mimic::{Arguments, Completion, Trial};
 use rig::Skip;
@@ -47,19 +49,42 @@ macro_rules! tests {
 }
 use tests;
 
+/// The tests that run again in tc mode, by the start of their names.
+const ALSO_AT_TC: [&str; 16] = [
+    "verdicts::named_packets",
+    "verdicts::retransmissions",
+    "verdicts::quic_connections",
+    "verdicts::a_flood",
+    "replies::resets_are_valid",
+    "replies::the_503",
+    "replies::what_is_not",
+    "turns::only_the_start",
+    "turns::tls_handshakes",
+    "lifecycle::everything_else",
+    "restarts::the_next_daemon",
+    "refusals::curl_python",
+    "requests::after_a_reset",
+    "requests::admitted_exchanges",
+    "requests::the_law_protects",
+    "hops::a_server_reads",
+];
+
 fn main() -> ExitCode {
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     let unusable =
         lab::host::private_bpffs().err().map(|error| format!("{error:#}; use `cargo xtask test`"));
     let is_ci = std::env::var_os("CI").is_some();
-    let on_virtio = std::env::var_os("SHEDDER_IN_VM").map_or(&[][..], |_| attaching::VIRTIO_TESTS);
+    let in_vm = |tests| std::env::var_os("SHEDDER_IN_VM").map_or(&[][..], |_| tests);
     let modules = [
         verdicts::TESTS,
         replies::TESTS,
         turns::TESTS,
         lifecycle::TESTS,
-        on_virtio,
+        in_vm(attaching::VIRTIO_TESTS),
         attaching::TESTS,
+        devices::TESTS,
+        in_vm(devices::MODULE_TESTS),
+        neighbours::TESTS,
         reloads::TESTS,
         restarts::TESTS,
         threads::TESTS,
@@ -84,9 +109,10 @@ fn main() -> ExitCode {
         shipped::TESTS,
         tools::TESTS,
     ];
-    let trial = |&(name, test): &Test| {
-        let unusable = unusable.clone();
-        Trial::ignorable_test(name.trim_start_matches("kernel::"), move || {
+    let trial = |((name, test), at_tc): (Test, bool)| {
+        let (unusable, suffix) = (unusable.clone(), if at_tc { " at tc" } else { "" });
+        Trial::ignorable_test(format!("{name}{suffix}"), move || {
+            lab::daemon::AT_TC.store(at_tc, Ordering::Relaxed);
             match unusable.map_or_else(test, |why| Err(Skip(why).into())) {
                 Ok(()) => Ok(Completion::Completed),
                 Err(error) if error.is::<Skip>() && !is_ci => Ok(Completion::ignored_with(error)),
@@ -94,5 +120,10 @@ fn main() -> ExitCode {
             }
         })
     };
-    libtest_mimic::run(&arguments, modules.into_iter().flatten().map(trial).collect()).exit_code()
+    let runs = modules.into_iter().flatten().flat_map(|&(name, test)| {
+        let name = name.trim_start_matches("kernel::");
+        let again = ALSO_AT_TC.iter().any(|start| name.starts_with(start));
+        [false].into_iter().chain(again.then_some(true)).map(move |at_tc| ((name, test), at_tc))
+    });
+    libtest_mimic::run(&arguments, runs.map(trial).collect()).exit_code()
 }

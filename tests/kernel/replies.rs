@@ -1,8 +1,11 @@
 //! Resets and the 503 exchange, frame by frame through the loaded program.
 
+use std::sync::atomic::Ordering;
+
 use anyhow::{Context, Result};
 use etherparse::{NetSlice, SlicedPacket, TransportSlice};
 use lab::{
+    daemon::AT_TC,
     frame::Frame,
     host::{CLIENT_MAC, SERVER_MAC},
     wire::{XDP_DROP, XDP_PASS, XDP_TX},
@@ -18,6 +21,7 @@ crate::tests![
     resets_are_valid_for_every_shape_of_syn,
     the_503_survives_loss_and_a_change_of_keep_tier,
     what_is_not_http1_is_reset,
+    the_503_and_marks_work_across_fragments,
     only_the_refused_connection_is_answered,
     nothing_is_sent_to_groups_or_past_the_budget,
     retry_after_is_jittered_upward_and_secrets_differ_by_load,
@@ -81,6 +85,11 @@ fn reply(twins: &mut Twins, keep: Tier, sent: &Frame) -> Result<Reply> {
     })
 }
 
+/// A payload that takes several buffers, which at tc older kernels cannot run.
+fn large() -> usize {
+    if AT_TC.load(Ordering::Relaxed) { 2000 } else { 8000 }
+}
+
 fn shapes() -> impl Iterator<Item = Frame> {
     [false, true].into_iter().flat_map(|v6| {
         let syn = move || Frame::syn(v6, PORT);
@@ -93,7 +102,7 @@ fn shapes() -> impl Iterator<Item = Frame> {
                 extensions: vec![(0, 8), (60, 16)],
                 ..syn()
             },
-            Frame { tags: vec![0x88a8, 0x8100], payload: vec![0; 8000], ..syn() },
+            Frame { tags: vec![0x88a8, 0x8100], payload: vec![0; large()], ..syn() },
         ]
     })
 }
@@ -121,15 +130,17 @@ fn resets_are_valid_for_every_shape_of_syn() -> Result<()> {
 }
 
 fn the_503_survives_loss_and_a_change_of_keep_tier() -> Result<()> {
-    let twins = &mut responder("")?;
+    let (twins, sent) = (&mut responder("")?, 1 + large() as u32);
     for syn in shapes() {
         let start = shake(twins, &syn)?;
         assert_eq!(shake(twins, &syn)?, start, "after a lost SYN-ACK");
         let heard = |bytes: u32| syn.seq.wrapping_add(1).wrapping_add(bytes);
         assert_eq!(twins.run(Tier::P3, &syn.then(ACK, 0, start, &[]).bytes())?.0, XDP_DROP);
 
-        let (first, second) =
-            (syn.then(ACK, 0, start, &REQUEST[..1]), syn.then(PSH | ACK, 1, start, &[b'E'; 7000]));
+        let (first, second) = (
+            syn.then(ACK, 0, start, &REQUEST[..1]),
+            syn.then(PSH | ACK, 1, start, &vec![b'E'; large()]),
+        );
         let duplicate = reply(twins, Tier::P3, &second)?;
         assert_eq!(
             (duplicate.flags, duplicate.ack, &*duplicate.text),
@@ -152,14 +163,17 @@ fn the_503_survives_loss_and_a_change_of_keep_tier() -> Result<()> {
         assert!(response.text.ends_with("\r\n\r\n"));
         assert_eq!(
             reply(twins, Tier::P0, &second)?,
-            Reply { ack: heard(7001), ..response },
+            Reply { ack: heard(sent), ..response },
             "after a lost response"
         );
 
         let end = start.wrapping_add(reply(twins, Tier::P0, &first)?.text.len() as u32 + 1);
         for _lost_final_ack in 0..2 {
-            let last = reply(twins, Tier::P3, &syn.then(FIN | ACK, 7001, end, &[]))?;
-            assert_eq!((last.flags, last.seq, last.ack, &*last.text), (ACK, end, heard(7002), ""));
+            let last = reply(twins, Tier::P3, &syn.then(FIN | ACK, sent, end, &[]))?;
+            assert_eq!(
+                (last.flags, last.seq, last.ack, &*last.text),
+                (ACK, end, heard(sent + 1), "")
+            );
         }
     }
     assert_eq!(twins.kernel.counters.service(twins.ids.service("web"))?.responses_503, 8);
@@ -181,6 +195,20 @@ fn what_is_not_http1_is_reset() -> Result<()> {
         let reply = reply(twins, Tier::P0, &syn.then(flags, 0, start, opening))?;
         assert_eq!((reply.flags, reply.seq), (expected, start), "{}", opening.escape_ascii());
     }
+    Ok(())
+}
+
+fn the_503_and_marks_work_across_fragments() -> Result<()> {
+    let (twins, syn) = (&mut responder("inherit = true")?, Frame::syn(false, PORT));
+    twins.linear = Some(34);
+    let start = shake(twins, &syn)?;
+    assert_has(&reply(twins, Tier::P0, &syn.then(ACK, 0, start, REQUEST))?.text, &["503"]);
+    let admitted = Frame::syn(false, PORT);
+    twins.linear = Some(if AT_TC.load(Ordering::Relaxed) { 34 } else { 14 });
+    assert_eq!(
+        twins.run(Tier::P3, &admitted.bytes())?,
+        (XDP_PASS, admitted.marked(Tier::P2).bytes())
+    );
     Ok(())
 }
 

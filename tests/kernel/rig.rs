@@ -15,8 +15,8 @@ use lab::{
     server, wire,
 };
 use shedder::{
-    config::Source,
-    datapath::{Loaded, Program},
+    config::{Mode, Source},
+    datapath::{Loaded, Program, test_run, test_run_split},
     rules::{Ids, compile, native::NativeMaps},
 };
 use shedder_common::{Tier, gate::Meter};
@@ -153,15 +153,21 @@ pub struct Twins {
     pub kernel: Loaded,
     pub native: NativeMaps,
     pub ids: Ids,
+    mode: Mode,
+    /// The most bytes that a frame has in its first buffer.
+    pub linear: Option<u32>,
 }
 
 impl Twins {
+    /// At XDP, unless daemons are to start in tc mode.
     pub fn new(config: &str) -> Result<Self> {
+        let is_tc = lab::daemon::AT_TC.load(std::sync::atomic::Ordering::Relaxed);
+        let mode = if is_tc { Mode::Tc } else { Mode::Native };
         let config = Source::default().parse(config)?;
         let ids = Ids::default().carried_to(&config);
-        let (compiled, mut kernel) = (compile(&config, &ids)?, Program::load(None)?);
+        let (compiled, mut kernel) = (compile(&config, &ids)?, Program::load(mode, Vec::new())?);
         kernel.program.install(&compiled)?;
-        Ok(Self { kernel, native: NativeMaps::new(compiled), ids })
+        Ok(Self { kernel, native: NativeMaps::new(compiled), ids, mode, linear: None })
     }
 
     /// Runs a frame through the loaded program under a fresh lease. Returns the action and the frame after it.
@@ -169,7 +175,18 @@ impl Twins {
         for name in self.ids.services.keys() {
             self.kernel.gates.set(self.ids.service(name), keep, Meter::default())?;
         }
-        self.kernel.program.test_run(frame)
+        self.kernel.gates.pulse()?;
+        let (is_xdp, mut out) = (self.mode != Mode::Tc, vec![0; frame.len() + 256]);
+        let program = if is_xdp { self.kernel.program.xdp()? } else { self.kernel.program.tc()? };
+        // The kernel makes no socket buffer of more than a page in one piece.
+        let linear = self.linear.or((!is_xdp && frame.len() > 3000).then_some(3000));
+        let run = match linear.filter(|linear| frame.len() > *linear as usize) {
+            Some(linear) => test_run_split((program, is_xdp), frame, linear, &mut out)
+                .map_err(|error| Skip(format!("this kernel runs no split frame: {error}")))?,
+            None => test_run(program, frame, &mut out, 1)?,
+        };
+        out.truncate(run.len);
+        Ok((if is_xdp { run.action } else { wire::as_xdp_action(run.action) }, out))
     }
 
     /// Whether the frame is dropped, on which both must agree. What passes must be unchanged.

@@ -31,14 +31,14 @@ crate::tests![
 ];
 
 /// How many programs are on an interface's two hooks, by tcx or as filters.
-fn programs_on(host: &Host, name: &str) -> Result<usize> {
+pub fn programs_on(host: &Host, name: &str) -> Result<usize> {
     let by_tcx =
         |side| host.enter(|| SchedClassifier::query_tcx(name, side).map_or(0, |it| it.1.len()));
     let filters =
         host.sh(&format!("for it in ingress egress; do tc filter show dev {name} $it; done"))?;
     Ok(by_tcx(TcAttachType::Ingress)
         + by_tcx(TcAttachType::Egress)
-        + filters.matches("shedder_timing").count())
+        + filters.matches(" handle ").count())
 }
 
 fn timing_follows_interfaces_and_reloads() -> Result<()> {

@@ -37,6 +37,7 @@ fn doctor_gives_fixes_and_attaches_nothing() -> Result<()> {
         "the kernel accepts it",
         "veth has native XDP",
         "gro on",
+        "fix: use --mode tc",
         "fix: set `addresses`",
         "health checks would be shed",
         "nothing listens on 3000",

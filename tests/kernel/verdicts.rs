@@ -1,16 +1,30 @@
 //! The loaded program's verdicts, frame by frame.
 
-use std::{fs::File, net::IpAddr};
+use std::{fs::File, net::IpAddr, sync::atomic::Ordering};
 
 use anyhow::Result;
-use lab::{endurance, frame::Frame, fuzz, packets};
-use shedder::capture;
+use lab::{
+    daemon::AT_TC,
+    endurance,
+    frame::Frame,
+    fuzz,
+    packets::{self, Case},
+    wire::{XDP_DROP, XDP_PASS, as_xdp_action},
+};
+use shedder::{
+    capture,
+    config::Mode,
+    datapath::{Program, VERIFIER_LIMIT, test_run},
+};
 use shedder_common::{Tier, gate::Meter, packet::ACK};
 
 use crate::rig::{PORT, Twins, captures, manual};
 
 crate::tests![
     named_packets_get_their_verdicts_at_every_keep_tier,
+    named_packets_get_them_across_fragments,
+    every_program_is_well_within_the_verifiers_limit,
+    a_flood_is_refused_and_counted_but_never_takes_an_admitted_syn,
     mutated_and_truncated_frames_get_the_same_verdict_natively,
     captured_frames_get_the_same_verdict_natively,
     four_thousand_prefixes_are_matched_as_a_linear_search_would,
@@ -21,21 +35,73 @@ crate::tests![
     memory_stays_fixed_under_distinct_sources,
 ];
 
+fn check<'a>(twins: &mut Twins, keep: Tier, cases: impl Iterator<Item = &'a Case>) -> Result<()> {
+    for Case { name, frame, tier } in cases {
+        let (is_dropped, linear) = (twins.drops(keep, frame, name)?, twins.linear);
+        assert_eq!(
+            is_dropped,
+            tier.is_some_and(|tier| tier > keep),
+            "{name} at {keep}, split at {linear:?}"
+        );
+    }
+    Ok(())
+}
+
 fn named_packets_get_their_verdicts_at_every_keep_tier() -> Result<()> {
     let mut twins = Twins::new(packets::CONFIG)?;
     for keep in Tier::ALL {
-        for case in packets::table() {
-            let expected = case.tier.is_some_and(|tier| tier > keep);
-            assert_eq!(
-                twins.drops(keep, &case.frame, &case.name)?,
-                expected,
-                "{} at keep-tier {keep}",
-                case.name
-            );
-        }
+        // The larger are for the next test, since older kernels cannot run them at tc.
+        check(&mut twins, keep, packets::table().iter().filter(|case| case.frame.len() < 3000))?;
     }
     // Three tags in both families, and too long a chain, at each keep-tier.
     assert_eq!((twins.kernel.counters.unparsed()?, twins.native.unparsed()), (12, 12));
+    Ok(())
+}
+
+fn named_packets_get_them_across_fragments() -> Result<()> {
+    let mut twins = Twins::new(packets::CONFIG)?;
+    // The kernel leaves at least an Ethernet header in the first buffer, and at tc the IP header.
+    let least = if AT_TC.load(Ordering::Relaxed) { 54 } else { 14 };
+    for (linear, keep) in
+        [14, 20, 34, 47, 54, 60, 74, 90, 3000].into_iter().zip(Tier::ALL[..3].iter().cycle())
+    {
+        twins.linear = Some(linear.max(least));
+        check(&mut twins, *keep, packets::table().iter())?;
+    }
+    assert_eq!((twins.kernel.counters.unparsed()?, twins.native.unparsed()), (27, 27));
+    Ok(())
+}
+
+fn every_program_is_well_within_the_verifiers_limit() -> Result<()> {
+    let mut program = Program::load(Mode::Auto, Vec::new())?.program;
+    program.load_timing()?;
+    let counts = program.verified_instructions();
+    println!("verified, of {VERIFIER_LIMIT}: {counts:?}");
+    assert!(counts.len() == 6 && counts.iter().all(|(_, count)| *count < VERIFIER_LIMIT / 2));
+    Ok(())
+}
+
+fn a_flood_is_refused_and_counted_but_never_takes_an_admitted_syn() -> Result<()> {
+    const FLOOD: u32 = 100_000;
+    let (mut twins, at_tc) = (Twins::new(&manual(""))?, AT_TC.load(Ordering::Relaxed));
+    let [admitted, refused] = [(); 2].map(|()| Frame::syn(false, PORT).marked(Tier::P3).bytes());
+    let [p1, retried] = [(); 2].map(|()| Frame::syn(false, PORT).marked(Tier::P1).bytes());
+    assert!(
+        !twins.drops(Tier::P3, &admitted, "a SYN")? && twins.drops(Tier::P0, &retried, "a SYN")?
+    );
+    for (frame, expected) in
+        [(&refused, XDP_DROP), (&admitted, XDP_PASS), (&p1, XDP_PASS), (&retried, XDP_DROP)]
+    {
+        assert_eq!(twins.drops(Tier::P1, frame, "a SYN")?, expected == XDP_DROP);
+        let program = &twins.kernel.program;
+        let action =
+            test_run(if at_tc { program.tc()? } else { program.xdp()? }, frame, &mut [], FLOOD)?
+                .action;
+        assert_eq!(if at_tc { as_xdp_action(action) } else { action }, expected);
+    }
+    let tiers = twins.kernel.counters.service(twins.ids.service("web"))?.tiers;
+    let each = u64::from(FLOOD) + 1;
+    assert_eq!(tiers.map(|it| (it.admitted, it.shed)), [(0, 0), (1, 1), (0, each), (1, each)]);
     Ok(())
 }
 

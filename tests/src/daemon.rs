@@ -5,6 +5,7 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::PathBuf,
     process::Command,
+    sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
@@ -25,6 +26,9 @@ use crate::{
 /// Signals for a service that only an override makes shed, however busy the machine is.
 pub const NO_SIGNALS: &str =
     "signals = { queue = false, slowdown = false, cpu = false, memory-stall = false }";
+
+/// While it is set, daemons start in tc mode unless their flags name another.
+pub static AT_TC: AtomicBool = AtomicBool::new(false);
 
 /// The binary under test.
 pub fn shedder() -> PathBuf {
@@ -62,6 +66,9 @@ impl Files {
             .arg(self.path("control.sock"));
         if !fs::read_to_string(self.path("shedder.toml"))?.contains("interfaces") {
             command.args(["--iface", NIC]);
+        }
+        if AT_TC.load(Ordering::Relaxed) && !flags.contains(&"--mode") {
+            command.args(["--mode", "tc"]);
         }
         command.args(flags).env_remove("RUST_LOG");
         command.stderr(File::options().create(true).append(true).open(self.path("log"))?);

@@ -31,7 +31,8 @@ impl Timed {
     pub fn new(host: &Host, config: &str) -> Result<Self> {
         let config = Source::default().parse(config)?;
         let ids = Ids::default().carried_to(&config);
-        let (mut loaded, nic) = (Program::load(None)?, find_interface(host, NIC)?);
+        let (mut loaded, nic) =
+            (Program::load(Mode::Native, Vec::new())?, find_interface(host, NIC)?);
         loaded.program.install(&compile(&config, &ids)?)?;
         let link = host.enter(|| Link::attach(&loaded.program, &nic, Mode::Native))?;
         Ok(Self {
@@ -45,7 +46,7 @@ impl Timed {
     /// Times requests on [`NIC`], by `hook` or else as the daemon would.
     pub fn attach(&self, host: &Host, hook: Option<Hook>) -> Result<TimingLink> {
         let (hooks, nic) = (&self.timing.hooks, find_interface(host, NIC)?);
-        host.enter(|| hook.map_or_else(|| hooks.attach(&nic), |hook| hooks.attach_by(&nic, hook)))
+        host.enter(|| hooks.attach_by(&nic, Mode::Native, hook))
     }
 
     /// What has happened since the last call, and the sampling that the daemon would change to.

@@ -15,7 +15,7 @@ use crate::{
     shell::{output, run, target_dir, which},
 };
 
-const MODULES: [&str; 8] = [
+const MODULES: [&str; 14] = [
     "virtio_pci",
     "virtio_net",
     "veth",
@@ -24,6 +24,12 @@ const MODULES: [&str; 8] = [
     "udp_diag",
     "sch_ingress",
     "cls_bpf",
+    "tun",
+    "bridge",
+    "vxlan",
+    "bonding",
+    "8021q",
+    "ipip",
 ];
 const PROGRAMS: [&str; 6] = ["busybox", "dash", "ip", "tc", "ethtool", "systemctl"];
 const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/lib/systemd/systemd-executor"];

@@ -6,7 +6,6 @@ use super::{
     tls::{self, Header, Phase},
 };
 use crate::{
-    opaque,
     packet::{Frame, Headers, PSH, Packet, is_after},
     responder::starts_like_http1,
 };
@@ -39,8 +38,10 @@ impl<F: Frame + ?Sized> Data<'_, F> {
     #[inline(always)]
     fn bytes<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
         let at = self.headers.transport + usize::from(self.packet.header_len) + offset as usize;
-        let is_within = at <= 0x7fff && offset as usize + N <= self.packet.payload_len.into();
-        self.frame.bytes(opaque(at) & 0x7fff).filter(|_| is_within).copied()
+        if offset as usize + N > self.packet.payload_len.into() {
+            return None;
+        }
+        self.frame.bytes(at)
     }
 
     #[inline(always)]

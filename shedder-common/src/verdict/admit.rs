@@ -2,6 +2,7 @@
 
 use super::{
     arrival::{Arrival, has_token, pass_as, report},
+    crossing::was_charged,
     outcome::{Outcome, Reason, Verdict},
 };
 use crate::{
@@ -9,7 +10,7 @@ use crate::{
     bucket::sample_is_due,
     classify::{Marking, classify},
     counters::{ServiceCounters, TierCounters},
-    flow::{Flow, FlowHash, Seen},
+    flow::{Flow, FlowHash, Seen, Trace},
     maps::{Maps, Nanos, Sample, Settings},
     packet::{Frame, Headers, Packet},
     quic, quota, responder,
@@ -19,10 +20,10 @@ use crate::{
 };
 
 #[inline(always)]
-fn count_datagram(counters: &mut ServiceCounters, packet: &Packet) {
+fn count_datagram(counters: &mut ServiceCounters, packet: &Packet, merged: u16) {
     /// What the kernel charges a socket for a datagram beside its payload, at the least.
     const OVERHEAD: u64 = 768;
-    counters.datagram_bytes += u64::from(packet.payload_len) + OVERHEAD;
+    counters.datagram_bytes += u64::from(packet.payload_len) + OVERHEAD * u64::from(merged);
 }
 
 /// A new connection, boiled down to what its verdict needs. BPF has ten registers, so the rare
@@ -50,11 +51,16 @@ pub fn admit(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers)
         Err(reason) => return Outcome::pass(reason),
     };
     let service = arrival.port.service();
+    if !headers.tcp && was_charged(maps, &arrival.packet.tuple, now) == Some(true) {
+        return Outcome::pass(Reason::AlreadyAdmitted);
+    }
     if !headers.tcp
         && arrival.port.is(Protocol::Quic)
         && !quic::is_initial(frame, headers, &arrival.packet)
     {
-        maps.count(service, |counters| count_datagram(counters, &arrival.packet));
+        maps.count(service, |counters| {
+            count_datagram(counters, &arrival.packet, frame.datagrams())
+        });
         return Outcome::pass(Reason::Established);
     }
     match judge(frame, maps, headers, &arrival, now) {
@@ -108,13 +114,13 @@ fn judge(
     let tier = if retry { first.for_retry() } else { first };
     let (shared, gate) = (maps.shared(service)?, maps.gate(service)?);
     let allowance = gate.meter.allowance(tier, retry && first == Tier::P3);
-    let address = || Some(Packet::read(frame, headers)?.tuple.source);
+    let address = || Some(frame.packet(headers)?.tuple.source);
     let is_admitted = has_token(maps, (service, gate), (now, tier), allowance, address)?;
     if is_admitted {
-        gate.charge_attempt(&shared.bucket, now, tier);
+        gate.charge_attempts(&shared.bucket, now, tier, attempts_in(frame, port));
     } else if sample_is_due(&shared.next_refusal_sample, &maps.all_services().refusal_samples, now)
     {
-        report(maps, &Packet::read(frame, headers)?.tuple, service, tier, Sample::REFUSAL);
+        report(maps, &frame.packet(headers)?.tuple, service, tier, Sample::REFUSAL);
     }
     if is_admitted || rules.service(service).dry_run != 0 {
         let reason = if is_admitted { Reason::Admitted } else { Reason::DryRun };
@@ -126,7 +132,8 @@ fn judge(
     }
     // The action suits the client, which does not change when it retransmits.
     let action = rules.service(service).action(first);
-    maps.count(service, |counters| count_attempt(counters, &attempt, tier).shed += 1);
+    let count = u64::from(attempts_in(frame, port));
+    maps.count(service, |counters| count_attempt(counters, &attempt, tier).shed += count);
     if action == Action::Drop || !headers.tcp {
         return Some((Verdict::Drop, Reason::Refused, tier));
     }
@@ -134,12 +141,18 @@ fn judge(
         frame,
         maps,
         rules,
-        (headers, &Packet::read(frame, headers)?),
+        (headers, &frame.packet(headers)?),
         service,
         action,
         now,
     );
     Some((reply.map_or(Verdict::Drop, Verdict::Reply), Reason::Refused, tier))
+}
+
+/// Merged datagrams of plain UDP share a verdict, and each is an attempt.
+#[inline(always)]
+fn attempts_in(frame: &(impl Frame + ?Sized), port: Port) -> u16 {
+    if port.is(Protocol::Udp) { frame.datagrams() } else { 1 }
 }
 
 #[inline(always)]
@@ -180,18 +193,19 @@ fn let_in(
     if headers.tcp || port.is(Protocol::Quic) {
         Flow::new(maps.flow(hash.flow_slot())?, hash).remember_admitted(now, first, retry);
     }
-    let packet = Packet::read(frame, headers)?;
+    let packet = frame.packet(headers)?;
     let watched =
         headers.tcp && prepare_connection(maps, &Arrival { rules, packet, port }, now, first, tier);
     let reason = if source.is_exempt() { Reason::Exempt } else { reason };
+    let count = u64::from(attempts_in(frame, port));
     maps.count(port.service(), |counters| {
         if !headers.tcp {
-            count_datagram(counters, &packet);
+            count_datagram(counters, &packet, frame.datagrams());
         }
-        counters.exempt += u64::from(reason == Reason::Exempt);
+        counters.exempt += count * u64::from(reason == Reason::Exempt);
         let in_tier = count_attempt(counters, &attempt, tier);
-        in_tier.admitted += u64::from(reason == Reason::Admitted);
-        in_tier.would_shed += u64::from(reason == Reason::DryRun);
+        in_tier.admitted += count * u64::from(reason == Reason::Admitted);
+        in_tier.would_shed += count * u64::from(reason == Reason::DryRun);
         in_tier.retries_admitted += u64::from(retry);
         in_tier.watched += u64::from(watched);
     });
@@ -213,6 +227,9 @@ fn prepare_connection(
     first: Tier,
     effective: Tier,
 ) -> bool {
+    if let Some(trace) = maps.trace(Trace::slot_of(packet)) {
+        trace.leave(now);
+    }
     let evicts = rules.service(port.service()).evicts != 0;
     if let Some(settings) = maps.settings()
         && (evicts || settings.features & (Settings::RESPONDER | Settings::TURNS) != 0)

@@ -23,7 +23,7 @@ impl<'a> Arrival<'a> {
         maps: &'a impl Maps,
         headers: &Headers,
     ) -> Result<Self, Reason> {
-        let Some(packet) = Packet::read(frame, headers) else { return Err(unparsed(maps)) };
+        let Some(packet) = frame.packet(headers) else { return Err(unparsed(maps)) };
         let Some(rules) = maps.rules() else { return Err(Reason::Unprotected) };
         let tuple = &packet.tuple;
         match rules.port(headers.tcp, tuple.destination_port(), tuple.destination) {

@@ -13,8 +13,8 @@ const JOIN_BURST: Nanos = 100 * JOIN_COST;
 
 /// Whether a SYN has more options than an ordinary one, as a join has.
 #[inline(always)]
-pub fn may_be_join(frame: &(impl Frame + ?Sized), headers: &Headers) -> bool {
-    headers.tcp && frame.bytes::<20>(headers.transport).is_some_and(|tcp| tcp[12] >= 11 << 4)
+pub fn may_be_join(packet: &Packet) -> bool {
+    packet.header_len >= 44
 }
 
 /// Whether a SYN passes as part of an open connection. If not it is judged as a new one.
@@ -26,7 +26,7 @@ pub fn passes_as_join(
     option: Mptcp,
 ) -> bool {
     let passes = || {
-        let packet = Packet::read(frame, headers).filter(|_| option == Mptcp::JOIN_SYN)?;
+        let packet = frame.packet(headers).filter(|_| option == Mptcp::JOIN_SYN)?;
         let tuple = &packet.tuple;
         let port = maps.rules()?.port(true, tuple.destination_port(), tuple.destination)?;
         let listener = Listener::of(tuple, &maps.settings()?.keys, |at| maps.listener(at))?;

@@ -2,7 +2,9 @@
 
 mod admit;
 mod arrival;
+mod crossing;
 mod cut;
+mod flood;
 mod join;
 mod outcome;
 mod segment;
@@ -10,9 +12,11 @@ mod turn;
 
 pub use admit::admit;
 use arrival::{features, unparsed};
+pub use flood::refuse_flood;
 pub use join::{may_be_join, passes_as_join};
 pub use outcome::{Outcome, Reason, Verdict};
 pub use segment::segment;
+use turn::is_idle;
 pub use turn::turn;
 
 use crate::{
@@ -20,6 +24,7 @@ use crate::{
     maps::{Maps, Settings},
     mptcp::Mptcp,
     packet::{ACK, Frame, Headers, RST, SYN, Skip, be16, be32},
+    responder,
     rules::ServiceId,
     watch::Handshake,
 };
@@ -36,7 +41,7 @@ pub enum Triage {
     Turn,
 }
 
-/// Decides a frame's fate, and records it. The XDP program calls the same steps one by one.
+/// Decides a frame's fate, and records it. The kernel programs call the same steps one by one.
 pub fn decide(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Outcome {
     let headers = match locate(frame, maps) {
         Ok(headers) => headers,
@@ -49,10 +54,14 @@ pub fn decide(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Outcome {
         }
         outcome => outcome.unwrap_or(so_far),
     };
+    let syn = || frame.packet(&headers).filter(|_| headers.tcp);
     match triage(frame, maps, &headers) {
         Triage::Pass(reason) => Outcome::pass(reason),
+        Triage::Attempt if let Some(outcome) = syn().and_then(|it| refuse_flood(maps, &it)) => {
+            outcome
+        }
         Triage::Attempt
-            if may_be_join(frame, &headers)
+            if syn().is_some_and(|syn| may_be_join(&syn))
                 && passes_as_join(frame, maps, &headers, Mptcp::read(frame, headers.transport)) =>
         {
             Outcome::pass(Reason::Established)
@@ -82,7 +91,7 @@ pub fn triage(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers
         let wanted = features(maps) & Settings::DATAGRAMS != 0;
         return if wanted { Triage::Attempt } else { Triage::Pass(Reason::Unprotected) };
     }
-    let Some(tcp) = frame.bytes::<20>(headers.transport) else {
+    let Some(tcp) = &frame.bytes::<20>(headers.transport) else {
         return Triage::Pass(unparsed(maps));
     };
     let flags = tcp[13];
@@ -95,12 +104,20 @@ pub fn triage(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers
     } else {
         None
     };
-    if completed.is_some() || features(maps) & (Settings::RESPONDER | Settings::INHERIT) != 0 {
-        Triage::Segment(completed)
-    } else if features(maps) & Settings::TURNS != 0
-        && maps.rules().is_some_and(|rules| rules.takes_turns(be16(tcp, 2)))
+    if completed.is_some() {
+        return Triage::Segment(completed);
+    }
+    if features(maps) & (Settings::RESPONDER | Settings::INHERIT | Settings::TURNS) == 0 {
+        return Triage::Pass(Reason::Established);
+    }
+    let wanted = maps.rules().map_or(0, |rules| rules.features_of(be16(tcp, 2)));
+    if wanted & Settings::INHERIT != 0
+        || wanted & Settings::RESPONDER != 0 && responder::is_busy(maps)
     {
-        Triage::Turn
+        Triage::Segment(None)
+    } else if wanted & Settings::TURNS != 0 {
+        let is_idle = frame.packet(headers).is_some_and(|packet| is_idle(maps, &packet));
+        if is_idle { Triage::Pass(Reason::Established) } else { Triage::Turn }
     } else {
         Triage::Pass(Reason::Established)
     }

@@ -11,7 +11,7 @@ use crate::{
     classify::presumed_tier,
     flow::{Flow, FlowHash, Seen},
     maps::{Maps, Sample},
-    packet::{ACK, FIN, Frame, Headers, RST, SYN, is_after},
+    packet::{ACK, FIN, Frame, Headers, Packet, RST, SYN, is_after},
     quota,
     rules::Action,
     turns::{
@@ -25,6 +25,20 @@ use crate::{
 
 /// A segment this far past what was admitted is not the connection's own.
 const LONGEST_TURN: u32 = 1 << 24;
+
+/// Whether [`turn`] would do nothing, as for an acknowledgement on a connection that has its slot.
+#[inline(always)]
+pub(super) fn is_idle(maps: &impl Maps, packet: &Packet) -> bool {
+    let Some(settings) = maps.settings() else { return true };
+    let Some((slot, _)) = table::find(settings.keys.hash(&packet.tuple, 0), |at| maps.turn(at))
+    else {
+        return false;
+    };
+    packet.flags & (FIN | RST) == 0
+        && matches!(slot.state.get(), State::OPEN | State::UNPROVEN)
+        && (packet.payload_len == 0
+            || packet.seq.wrapping_add(packet.payload_len.into()) == slot.end.get())
+}
 
 /// `None` leaves the segment alone. `is_multipath` says whether it has an MPTCP option.
 #[inline(always)]

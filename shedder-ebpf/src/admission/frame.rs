@@ -1,86 +1,120 @@
-//! Packet access in the forms that the verifier accepts.
+//! Three ways to read a frame, in the forms that the verifier accepts.
 
-use aya_ebpf::{
-    bindings::xdp_md,
-    helpers::{
-        bpf_xdp_adjust_head, bpf_xdp_adjust_tail, bpf_xdp_get_buff_len, bpf_xdp_store_bytes,
-    },
+use shedder_common::{
+    opaque,
+    packet::{Frame, Headers, Network, Packet, Skip},
 };
-use shedder_common::{opaque, packet::Frame, reply::Buffer};
 
-/// The first buffer of the frame. Any later ones hold only payload.
-pub struct XdpFrame {
-    context: *mut xdp_md,
-    start: usize,
-    end: usize,
-}
+use crate::{
+    hook::{Hook, within},
+    maps::Scratch,
+};
 
-impl XdpFrame {
-    #[inline(always)]
-    pub fn new(context: *mut xdp_md) -> Self {
-        let (start, end): (usize, usize);
-        // SAFETY: the kernel passes a valid context. The verifier turns these two 32-bit loads into
-        // pointers, which the compiler must not then treat as 32-bit numbers.
-        unsafe {
-            core::arch::asm!(
-                "{start} = *(u32 *)({context} + 0)",
-                "{end} = *(u32 *)({context} + 4)",
-                context = in(reg) context,
-                start = out(reg) start,
-                end = lateout(reg) end,
-                options(pure, readonly, nostack),
-            );
-        }
-        Self { context, start, end }
-    }
-
-    #[inline(always)]
-    fn pointer<const N: usize>(&self, offset: usize) -> Option<*mut [u8; N]> {
-        let at = self.start + offset;
-        // SAFETY: no frame is at address zero. Knowing it saves a test in every `Option` of these.
-        unsafe { core::hint::assert_unchecked(at != 0) };
-        if opaque(at + N) > self.end { None } else { Some(at as *mut _) }
-    }
-
-    #[inline(always)]
-    pub fn bytes_mut<const N: usize>(&mut self, offset: usize) -> Option<&mut [u8; N]> {
-        // SAFETY: the bytes lie within the frame, which this program has to itself.
-        self.pointer(offset).map(|bytes| unsafe { &mut *bytes })
-    }
-
-    #[inline(always)]
-    fn len(&self) -> usize {
-        // SAFETY: the context is valid.
-        unsafe { bpf_xdp_get_buff_len(self.context) as usize }
-    }
-
-    /// Makes the frame `len` bytes of `buffer` from `start`.
-    #[inline(always)]
-    pub fn replace(self, buffer: &Buffer, start: usize, len: usize) -> Option<()> {
-        let growth = len as i32 - self.len() as i32;
-        // SAFETY: `self` is consumed, so no pointer into the old frame survives. Generic XDP may
-        // have no room at the tail, but always has some at the head.
-        let resized = unsafe {
-            bpf_xdp_adjust_tail(self.context, growth) == 0
-                || bpf_xdp_adjust_head(self.context, -growth) == 0
-        };
-        let len = (opaque(len - 1) & 0xff) + 1;
-        let bytes = buffer.0.as_ptr().wrapping_add(opaque(start) & 0x3f);
-        // SAFETY: at most 63 + 256 bytes into a buffer of 384.
-        (resized && unsafe { bpf_xdp_store_bytes(self.context, 0, bytes as _, len as u32) } == 0)
-            .then_some(())
+#[inline(always)]
+fn network_of(hook: impl Hook, frame: &impl Frame) -> Result<Network, Skip> {
+    match hook.bare_network() {
+        Some(network) => Ok(network),
+        None => Network::past_ethernet(frame),
     }
 }
 
-impl Frame for XdpFrame {
+/// The first buffer alone, which nearly always has the headers.
+pub struct Linear<H> {
+    hook: H,
+    bounds: (usize, usize),
+}
+
+impl<H: Hook> Linear<H> {
     #[inline(always)]
-    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
+    pub fn new(hook: H) -> Self {
+        Self { hook, bounds: hook.bounds() }
+    }
+}
+
+impl<H: Hook> Frame for Linear<H> {
+    #[inline(always)]
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
         // SAFETY: the bytes lie within the frame.
-        self.pointer(offset).map(|bytes| unsafe { &*bytes })
+        Some(unsafe { *within(self.bounds, offset)? })
     }
 
     #[inline(always)]
     fn reaches(&self, len: usize) -> bool {
-        opaque(self.end - self.start) >= len || self.len() >= len
+        opaque(self.bounds.1 - self.bounds.0) >= len || self.hook.len() >= len
+    }
+
+    #[inline(always)]
+    fn network(&self) -> Result<Network, Skip> {
+        network_of(self.hook, self)
+    }
+}
+
+/// All of the buffers.
+#[derive(Clone, Copy)]
+pub struct Whole<H> {
+    pub hook: H,
+    pub scratch: *mut Scratch,
+}
+
+impl<H: Hook> Frame for Whole<H> {
+    #[inline(always)]
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+        /// The verifier allows a pointer only so far into a frame.
+        const NEAR: usize = 0x7fff;
+        let near =
+            if offset <= NEAR { within(self.hook.bounds(), opaque(offset) & NEAR) } else { None };
+        let bytes = match near {
+            Some(bytes) => bytes,
+            None => {
+                // SAFETY: the scratch is this CPU's own, and nothing else refers to this part of it.
+                let copy = unsafe { &mut (*self.scratch).bytes }.first_chunk_mut()?;
+                self.hook.load(offset, copy)?;
+                copy
+            }
+        };
+        // SAFETY: the bytes lie within the frame or the scratch.
+        Some(unsafe { *bytes })
+    }
+
+    #[inline(always)]
+    fn reaches(&self, len: usize) -> bool {
+        Linear::new(self.hook).reaches(len)
+    }
+
+    #[inline(always)]
+    fn network(&self) -> Result<Network, Skip> {
+        network_of(self.hook, self)
+    }
+}
+
+/// A frame whose headers have been read into the scratch.
+#[derive(Clone, Copy)]
+pub struct Parsed<H>(pub Whole<H>);
+
+impl<H: Hook> Frame for Parsed<H> {
+    #[inline(always)]
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+        self.0.bytes(offset)
+    }
+
+    #[inline(always)]
+    fn reaches(&self, len: usize) -> bool {
+        self.0.reaches(len)
+    }
+
+    #[inline(always)]
+    fn packet(&self, _: &Headers) -> Option<Packet> {
+        // SAFETY: the scratch is this CPU's own.
+        Some(unsafe { (*self.0.scratch).packet })
+    }
+
+    #[inline(always)]
+    fn datagrams(&self) -> u16 {
+        self.0.hook.datagrams()
+    }
+
+    #[inline(always)]
+    fn is_looped(&self) -> bool {
+        self.0.hook.is_looped()
     }
 }

@@ -24,7 +24,7 @@ impl Detach {
         })?;
         match datapath::remove_leftover_filters()? {
             0 => Ok(()),
-            _ => print("removed the tc filters that a killed daemon had left\n"),
+            _ => print("removed the tc filters that an earlier daemon had left\n"),
         }
     }
 }

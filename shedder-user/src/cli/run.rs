@@ -18,7 +18,7 @@ use crate::{
 pub struct Run {
     #[command(flatten)]
     source: Source,
-    /// auto, native (in the driver) or generic (any interface, but slower)
+    /// native (XDP in the driver), tc (any device, beside any program), generic (XDP without GRO), or auto: native if it can, else tc
     #[arg(long, default_value = "auto")]
     mode: Mode,
     /// Where to serve Prometheus metrics, or `off`

@@ -87,6 +87,7 @@ fn requests(service: &ServiceStatus) -> String {
 
 fn render(status: &Status) -> Result<String> {
     let mut out = headline(status) + "\n";
+    status.notes.iter().try_for_each(|note| writeln!(out, "  {}", printable(note)))?;
     for service in &status.services {
         writeln!(
             out,

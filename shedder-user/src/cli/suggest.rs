@@ -6,7 +6,10 @@ use anyhow::Result;
 
 use crate::{
     config::{LIFELINES, Source},
-    sockets::{Diag, interface},
+    sockets::{
+        Diag,
+        interface::{self, Framing},
+    },
     text,
 };
 
@@ -14,7 +17,7 @@ use crate::{
 pub fn interfaces() -> Result<Vec<String>> {
     let usable = interface::list()?
         .into_iter()
-        .filter(|found| found.is_up && found.is_ethernet && !found.is_loopback);
+        .filter(|found| found.is_up && found.framing == Framing::Ethernet && !found.is_loopback);
     Ok(usable.map(|found| text::printable(&found.name)).collect())
 }
 

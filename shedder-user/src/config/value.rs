@@ -45,8 +45,8 @@ keywords!(
 keywords!(Untrusted { Ignore = "ignore", Lower = "lower" });
 keywords!(ActionName { Drop = "drop", Reset = "reset", Http503 = "http-503" });
 keywords!(
-    /// Where the XDP program runs: in the driver, or after the kernel has built a socket buffer.
-    Mode { Auto = "auto", Native = "native", Generic = "generic" }
+    /// Where the verdict runs: in the driver, or after the kernel has built a socket buffer.
+    Mode { Auto = "auto", Native = "native", Tc = "tc", Generic = "generic" }
 );
 
 impl From<ActionName> for Action {

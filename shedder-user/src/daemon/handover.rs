@@ -19,6 +19,7 @@ pub fn recall(pins: Option<&Pins>, plan: &Plan) -> Vec<(ServiceId, Memory)> {
 
 /// Gives a program that is not attached yet the gates that still stand, for the rest of their leases.
 pub fn carry_gates(recalled: &[(ServiceId, Memory)], plan: &Plan, gates: &mut Gates) -> Result<()> {
+    gates.pulse()?;
     for (id, memory) in recalled {
         let now = clock::now();
         if let Some(Lease { gate, since }) = memory.lease(now) {

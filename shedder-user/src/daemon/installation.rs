@@ -9,7 +9,7 @@ use super::{
     timed_links::TimedLinks,
 };
 use crate::{
-    config::Mode,
+    config::{Config, Mode},
     datapath::{Counters, Memories, Pins, Program, Staged, TimingHooks},
     rules::Compiled,
 };
@@ -88,15 +88,22 @@ impl Installation {
     /// Attaches again where a link was lost. `changed` says that the kernel reported a change to some interface.
     pub fn repair_links(&mut self, changed: bool) {
         let has_moved = self.links.repair(&self.program, changed);
-        if has_moved {
+        self.timed.follow(&self.links, changed || has_moved);
+        if self.links.keep_first(&self.program) || has_moved {
             self.pin(None);
         }
-        self.timed.follow(&self.links, changed || has_moved);
+    }
+
+    /// Times the requests that a configuration in force asks for.
+    pub fn time(&mut self, config: &Config) {
+        self.timed.configure(config, &self.links);
+        self.repair_links(false);
     }
 
     pub fn leave(mut self) {
         if self.pins.is_some() {
             self.reflection.leave_on();
+            self.links.leave();
             log::info!(
                 "stopping; the pinned program stays attached, and admits everything within 2 s"
             );

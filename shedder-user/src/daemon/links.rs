@@ -34,12 +34,9 @@ fn find<'a>(present: &'a [Interface], name: &InterfaceName) -> Result<&'a Interf
 }
 
 fn log_attached(name: &InterfaceName, link: &Link) {
-    match &link.fallback {
-        None => log::info!("attached to {name} in {} mode", link.mode),
-        Some(why) => {
-            log::warn!("attached to {name} in generic mode, which is slower than native: {why}")
-        }
-    }
+    let hook = link.hook().map(|hook| format!(", by {hook}")).unwrap_or_default();
+    let why = link.fallback.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+    log::info!("attached to {name} in {} mode{hook}{why}", link.mode);
 }
 
 impl Change {
@@ -74,7 +71,11 @@ impl Links {
                     "the pinned program is on {name} in {} mode; keep that mode, or run `shedder detach` first",
                     link.mode
                 ),
-                Some(link) => change.inherited.push((name, link)),
+                Some(mut link) => {
+                    let is_fallback = self.mode == Mode::Auto && link.mode != Mode::Native;
+                    link.fallback = is_fallback.then(|| "the pinned link is in that mode".into());
+                    change.inherited.push((name, link));
+                }
                 None => change.attached.push((name, Link::attach(program, interface, self.mode)?)),
             }
         }
@@ -125,8 +126,37 @@ impl Links {
         any_changed
     }
 
+    /// Gets ahead of the programs that have been put before ours at tc. Returns whether any link changed.
+    pub fn keep_first(&mut self, program: &Program) -> bool {
+        let mut any_changed = false;
+        for (name, link) in &mut self.links {
+            if let Ok(link) = link
+                && link.is_overtaken()
+                && let Some(interface) = link.interface().and_then(interface::get)
+            {
+                match link.move_to_front(program, &interface) {
+                    Ok(()) => log::debug!("moved ahead of another tc program on {name}"),
+                    Err(error) => log::warn!("{error:#}"),
+                }
+                any_changed = true;
+            }
+        }
+        any_changed
+    }
+
+    /// Leaves the programs attached for a successor.
+    pub fn leave(self) {
+        self.links.into_values().flatten().for_each(Link::leave);
+    }
+
     pub fn attached(&self) -> impl Iterator<Item = &Link> {
         self.links.values().flatten()
+    }
+
+    pub fn received_packets(&self) -> u64 {
+        self.attached()
+            .filter_map(|link| Some(interface::get(link.interface()?)?.received_packets))
+            .sum()
     }
 
     pub fn status(&self) -> Vec<InterfaceStatus> {
@@ -140,8 +170,24 @@ impl Links {
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.links.iter().filter_map(|(name, link)| match link {
-            Ok(link) => Some(format!("{name} is in generic mode: {}", link.fallback.as_ref()?)),
+            Ok(link) if link.is_outranked() => Some(format!(
+                "other tc filters run first on {name}, and what they take is not judged; give them a priority above 1"
+            )),
+            Ok(Link { mode: Mode::Generic, fallback: Some(why), .. }) => Some(format!(
+                "{name} is in generic mode, which turns GRO off: {why}; run `shedder detach` and start again"
+            )),
+            Ok(_) => None,
             Err(why) => Some(format!("{name} is not protected: {why}")),
+        })
+    }
+
+    /// Why a mode is not the fastest, and what the fastest costs.
+    pub fn notes(&self) -> impl Iterator<Item = String> {
+        self.links.iter().filter_map(|(name, link)| match link.as_ref().ok()? {
+            Link { mode: Mode::Tc, fallback: Some(why), .. } => {
+                Some(format!("{name} is in tc mode: {why}"))
+            }
+            link => link.slows_peer.then(|| format!("{name}: {}; use --mode tc", Link::SLOWS_PEER)),
         })
     }
 }

@@ -16,6 +16,7 @@ mod shed_sources;
 mod supervisor;
 mod threads;
 mod timed_links;
+mod unparsed;
 
 pub use forwarding::forwarding_warning;
 pub use options::Options;

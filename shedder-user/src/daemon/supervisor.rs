@@ -16,6 +16,7 @@ use super::{
     quotas::QuotaHistory,
     report::Reporter,
     threads::{Command, Threads},
+    unparsed::Unparsed,
 };
 use crate::{
     clock::{self, Deadline},
@@ -44,6 +45,7 @@ pub struct Supervisor {
     counters: Arc<Counters>,
     quotas: QuotaHistory,
     reporter: Reporter,
+    unparsed: Unparsed,
     pause: Option<Pause>,
     pause_file: PauseFile,
     started: SystemTime,
@@ -60,7 +62,10 @@ impl Supervisor {
         let pins = options.pin.as_deref().map(Pins::open).transpose()?;
         let earlier = pins.as_ref().map(Pins::ids).transpose()?.unwrap_or_default();
         let Loaded { mut program, mut gates, counters, samples, open_tiers, debug_log } =
-            Program::load(pins.as_ref())?;
+            Program::load(
+                options.mode,
+                pins.as_ref().map(Pins::reusable_maps).unwrap_or_default(),
+            )?;
         let (hooks, feed) = match program.load_timing() {
             Ok(Timing { hooks, feed }) => (Ok(hooks), Some(feed)),
             Err(error) => (Err(error), None),
@@ -87,6 +92,7 @@ impl Supervisor {
             counters,
             quotas: QuotaHistory::default(),
             reporter: Reporter::default(),
+            unparsed: Unparsed::default(),
             pause: None,
             pause_file,
             started: SystemTime::now(),
@@ -96,6 +102,7 @@ impl Supervisor {
         let memories = supervisor.installation.memories();
         supervisor.command(Command::Resume { memories, recalled }).await?;
         supervisor.adopt_plan(&earlier).await;
+        supervisor.watch_unparsed();
         supervisor.announce();
         Ok((supervisor, debug_log))
     }
@@ -106,7 +113,7 @@ impl Supervisor {
             self.plan.newcomers(earlier).try_for_each(|id| self.counters.reset_service(id));
         let counted = self.quotas.configure(clock::now(), &self.plan, earlier, &self.counters);
         let told = self.threads.configure(&self.plan).await;
-        self.installation.timed.configure(&self.plan.config, &self.installation.links);
+        self.installation.time(&self.plan.config);
         self.tell_of_timing();
         self.reporter.forget();
         if let Err(error) = cleared.and(counted).and(told) {
@@ -277,12 +284,14 @@ impl Supervisor {
         let mut status = self.reporter.status(&self.threads, &self.counters).await?;
         let links = &self.installation.links;
         let own = links.warnings().chain(self.installation.timed.warnings());
-        let own = own.chain(forwarding_warning(&self.plan.config));
+        let own = own.chain(forwarding_warning(&self.plan.config)).chain(self.unparsed.warning());
         status.warnings.splice(0..0, own.chain(self.reloads.failure.clone()));
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
             started: status::timestamp(self.started),
             interfaces: links.status(),
+            notes: links.notes().collect(),
+            unparsed_share: self.unparsed.share(),
             paused: self.pause.is_some(),
             paused_until: self.pause.and_then(|it| Some(status::timestamp(it.until?.shown))),
             groups: self.quotas.status(clock::now(), &self.counters)?,
@@ -304,10 +313,23 @@ impl Supervisor {
         }
     }
 
+    fn watch_unparsed(&mut self) {
+        let (now, has_warned) = (clock::now(), self.unparsed.warning().is_some());
+        if self.unparsed.is_due(now)
+            && let Ok(unparsed) = self.counters.unparsed()
+        {
+            self.unparsed.note(now, unparsed, self.installation.links.received_packets());
+        }
+        if let Some(warning) = self.unparsed.warning().filter(|_| !has_warned) {
+            log::warn!("{warning}");
+        }
+    }
+
     /// What has to be done a few times a second. Fails if the daemon cannot go on.
     pub fn do_chores(&mut self) -> Result<()> {
         self.repair_links(false);
         self.quotas.mark(clock::now(), &self.counters);
+        self.watch_unparsed();
         if !self.threads.are_alive() {
             bail!("a thread of the daemon has crashed; everything is admitted");
         }

@@ -1,4 +1,4 @@
-//! Keeping the programs that time requests wherever the XDP program is, and on the loopback.
+//! Keeping the programs that time requests wherever the admission program is, and on the loopback.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::links::Links;
 use crate::{
-    config::Config,
+    config::{Config, Mode},
     datapath::{TimingHooks, TimingLink, remove_leftover_filters},
     engine::Known,
     sockets::interface::{self, Interface},
@@ -44,13 +44,13 @@ impl TimedLinks {
         Self { hooks, has_observed_ports: false, links: BTreeMap::new(), has_news: true }
     }
 
-    pub fn configure(&mut self, config: &Config, xdp: &Links) {
+    pub fn configure(&mut self, config: &Config, admitting: &Links) {
         self.has_observed_ports = config.services.iter().any(|it| !it.observe_ports.is_empty());
-        self.follow(xdp, true);
+        self.follow(admitting, true);
     }
 
     /// Attaches wherever a link is missing. A failure is tried again only if something has `changed`.
-    pub fn follow(&mut self, xdp: &Links, changed: bool) {
+    pub fn follow(&mut self, admitting: &Links, changed: bool) {
         let Ok(hooks) = &self.hooks else { return };
         let is_broken = |link: &Result<TimingLink, _>| link.as_ref().is_ok_and(|it| !it.is_whole());
         let broken = self.links.extract_if(.., |_, link| is_broken(link)).count();
@@ -59,8 +59,9 @@ impl TimedLinks {
             return;
         }
         let Ok(present) = interface::list() else { return };
-        let protected: Vec<_> = xdp.attached().filter_map(|link| link.interface()).collect();
-        let place = |interface: &Interface| match protected.contains(&interface.index) {
+        let protected: BTreeMap<u32, Mode> =
+            admitting.attached().filter_map(|link| Some((link.interface()?, link.mode))).collect();
+        let place = |interface: &Interface| match protected.contains_key(&interface.index) {
             true => Some(Place::Protected(interface.index)),
             false => (interface.is_loopback && self.has_observed_ports).then_some(Place::Loopback),
         };
@@ -74,7 +75,7 @@ impl TimedLinks {
                 earlier => earlier.is_some(),
             };
             let link = match place {
-                Place::Protected(_) => hooks.attach(interface),
+                Place::Protected(index) => hooks.attach(interface, protected[&index]),
                 Place::Loopback => hooks.attach_loopback(interface),
             };
             let link = link.map_err(|error| format!("{error:#}"));

@@ -1,17 +1,13 @@
 //! tc filters, for kernels without tcx.
 //!
-//! A filter outlives a daemon that is killed. So while a daemon has one, it holds an abstract socket
-//! named after the filter's handle; a filter of ours whose socket is free is a leftover. aya's own
+//! A filter outlives a daemon that is killed. So while a daemon has one, it announces the
+//! filter's handle; a filter of ours that nobody announces is a leftover. aya's own
 //! filters cannot be told apart like that, and are removed in whichever namespace drops them.
 
 use std::{
     cell::RefCell,
     io,
-    os::{
-        fd::{AsFd, AsRawFd},
-        linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixDatagram},
-    },
+    os::fd::{AsFd, AsRawFd},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -21,13 +17,31 @@ use aya_obj::generated::{
 };
 use bytemuck::{Pod, Zeroable};
 
-use super::sys::Direction;
+use super::{presence::Presence, sys::Direction};
 use crate::sockets::{
     interface::{self, Interface},
     netlink::{ACK, DUMP, Netlink, attributes, split},
 };
 
-const NAME: &[u8] = b"shedder_timing\0";
+/// What a filter is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Admission,
+    Timing,
+    Marking,
+}
+
+impl Role {
+    fn name(self) -> &'static [u8] {
+        match self {
+            Self::Admission => b"shedder_tc\0",
+            Self::Timing => b"shedder_timing\0",
+            Self::Marking => b"shedder_mark\0",
+        }
+    }
+}
+
+const FILTER: &str = "filter";
 const BPF: &[u8] = b"bpf\0";
 const CLSACT: &[u8] = b"clsact\0";
 const CREATE: u16 = ACK | (libc::NLM_F_CREATE | libc::NLM_F_EXCL) as u16;
@@ -47,16 +61,12 @@ struct Message {
 }
 
 impl Message {
-    fn filters(interface: &Interface, direction: Direction) -> Self {
+    fn filters(interface: u32, direction: Direction) -> Self {
         let minor = match direction {
             Direction::Ingress => TC_H_MIN_INGRESS,
             Direction::Egress => TC_H_MIN_EGRESS,
         };
-        Self {
-            interface: interface.index,
-            parent: TC_H_CLSACT & TC_H_MAJ_MASK | minor,
-            ..Self::default()
-        }
+        Self { interface, parent: TC_H_CLSACT & TC_H_MAJ_MASK | minor, ..Self::default() }
     }
 
     fn with(&self, kind: &[u8], rest: &[u8]) -> Vec<u8> {
@@ -74,11 +84,27 @@ fn find(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
     attributes(bytes).find(|(kind, _)| *kind == wanted).map(|(_, value)| value)
 }
 
-fn hold(handle: u32) -> io::Result<UnixDatagram> {
-    let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!(
-        "shedder-filter-{handle:x}"
-    ))?)?;
-    socket.shutdown(std::net::Shutdown::Both).map(|()| socket)
+/// The filters at one hook in the order in which they run, each with its role if it is ours.
+fn list(netlink: &mut Netlink, hook: Message) -> io::Result<Vec<(Message, Option<Role>)>> {
+    let (hook, mut found) = (Message { handle: 0, info: 0, ..hook }, Vec::new());
+    netlink.request(libc::RTM_GETTFILTER, DUMP, bytemuck::bytes_of(&hook), |body| {
+        // One with no handle only heads those of its priority.
+        let filter = split::<Message>(body).filter(|(it, _)| it.handle != 0);
+        found.extend(
+            filter.map(|(it, rest)| {
+                (Message { handle: it.handle, info: it.info, ..hook }, role(rest))
+            }),
+        );
+    })?;
+    Ok(found)
+}
+
+fn role(filter: &[u8]) -> Option<Role> {
+    let name = find(find(filter, libc::TCA_OPTIONS)?, TCA_BPF_NAME as u16)?;
+    let is_bpf = find(filter, libc::TCA_KIND) == Some(BPF);
+    [Role::Admission, Role::Timing, Role::Marking]
+        .into_iter()
+        .find(|role| is_bpf && role.name() == name)
 }
 
 fn remove(netlink: &mut Netlink, filter: &Message) -> io::Result<()> {
@@ -89,30 +115,35 @@ fn remove(netlink: &mut Netlink, filter: &Message) -> io::Result<()> {
 pub(super) struct Filter {
     netlink: RefCell<Netlink>,
     place: Message,
-    _held: UnixDatagram,
+    _presence: Presence,
 }
 
 impl Filter {
     /// Adds a filter as early in line as it can.
-    pub fn add(program: impl AsFd, interface: &Interface, direction: Direction) -> Result<Self> {
+    pub fn add(
+        program: impl AsFd,
+        interface: &Interface,
+        direction: Direction,
+        role: Role,
+    ) -> Result<Self> {
         let mut netlink = Netlink::open(None)?;
-        add_qdisc(&mut netlink, interface)?;
+        add_qdisc(&mut netlink, interface, direction)?;
         // Clear of the small numbers that others choose.
         let handle = fastrand::u32(1 << 16..1 << 31);
-        let held = hold(handle)?;
+        let _presence = Presence::announce(FILTER, handle)?;
         let options = [
             attribute(TCA_BPF_FD as u16, &program.as_fd().as_raw_fd().to_ne_bytes()),
-            attribute(TCA_BPF_NAME as u16, NAME),
+            attribute(TCA_BPF_NAME as u16, role.name()),
             attribute(TCA_BPF_FLAGS as u16, &TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes()),
         ];
         let options = attribute(libc::TCA_OPTIONS, &options.concat());
         let mut priority = 1;
         loop {
             let info = priority << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
-            let place = Message { handle, info, ..Message::filters(interface, direction) };
+            let place = Message { handle, info, ..Message::filters(interface.index, direction) };
             match netlink.request(libc::RTM_NEWTFILTER, CREATE, &place.with(BPF, &options), |_| ())
             {
-                Ok(()) => return Ok(Self { netlink: netlink.into(), place, _held: held }),
+                Ok(()) => return Ok(Self { netlink: netlink.into(), place, _presence }),
                 Err(error)
                     if error.raw_os_error() == Some(libc::EINVAL) && priority < LAST_PRIORITY =>
                 {
@@ -126,9 +157,23 @@ impl Filter {
         }
     }
 
-    pub fn exists(&self) -> bool {
+    /// The index of its interface, unless either has gone.
+    pub fn interface(&self) -> Option<u32> {
         let request = self.place.with(BPF, &[]);
-        self.netlink.borrow_mut().request(libc::RTM_GETTFILTER, 0, &request, |_| ()).is_ok()
+        let found = self.netlink.borrow_mut().request(libc::RTM_GETTFILTER, 0, &request, |_| ());
+        found.ok().map(|()| self.place.interface)
+    }
+
+    /// Whether other kinds of filter have the places before its own.
+    pub fn is_outranked(&self) -> bool {
+        self.place.info >> 16 > 1
+    }
+
+    /// Of the filters with one priority, the newest runs first.
+    pub fn is_overtaken(&self) -> bool {
+        let all = list(&mut self.netlink.borrow_mut(), self.place).unwrap_or_default();
+        let first = all.iter().find(|(it, _)| it.info == self.place.info);
+        first.is_some_and(|(it, _)| it.handle != self.place.handle)
     }
 }
 
@@ -139,7 +184,7 @@ impl Drop for Filter {
     }
 }
 
-fn add_qdisc(netlink: &mut Netlink, interface: &Interface) -> Result<()> {
+fn add_qdisc(netlink: &mut Netlink, interface: &Interface, direction: Direction) -> Result<()> {
     let qdisc = Message {
         interface: interface.index,
         handle: TC_H_CLSACT & TC_H_MAJ_MASK,
@@ -160,36 +205,35 @@ fn add_qdisc(netlink: &mut Netlink, interface: &Interface) -> Result<()> {
         });
     })?;
     ensure!(
-        is_clsact,
+        is_clsact || matches!(direction, Direction::Ingress),
         "it has an `ingress` qdisc, which has no egress side; use `clsact` in its place"
     );
     Ok(())
 }
 
-/// Removes the timing filters that a killed daemon left in this network namespace, and says how many.
+/// Whether a running daemon judges the interface's packets by a filter.
+pub(super) fn has_live_admission(interface: &Interface) -> io::Result<bool> {
+    let all =
+        list(&mut Netlink::open(None)?, Message::filters(interface.index, Direction::Ingress))?;
+    let mut ours = all.iter().filter(|(_, role)| *role == Some(Role::Admission));
+    Ok(ours.any(|(filter, _)| Presence::is_announced(FILTER, filter.handle)))
+}
+
+/// Removes the filters that earlier daemons left in this network namespace, and says how many. One
+/// that marks stays, since its command may still be running.
 pub fn remove_leftover_filters() -> Result<usize> {
     let sweep = || -> io::Result<usize> {
         let (mut netlink, mut ours) = (Netlink::open(None)?, Vec::new());
         for interface in interface::list()? {
             for direction in [Direction::Ingress, Direction::Egress] {
-                let all = Message::filters(&interface, direction);
-                netlink.request(libc::RTM_GETTFILTER, DUMP, bytemuck::bytes_of(&all), |body| {
-                    let filter = split::<Message>(body).filter(|(_, rest)| is_ours(rest));
-                    ours.extend(filter.map(|(it, _)| Message {
-                        handle: it.handle,
-                        info: it.info,
-                        ..all
-                    }));
-                })?;
+                ours.extend(list(&mut netlink, Message::filters(interface.index, direction))?);
             }
         }
-        ours.retain(|filter| hold(filter.handle).is_ok());
-        ours.iter().try_for_each(|filter| remove(&mut netlink, filter)).map(|()| ours.len())
+        ours.retain(|(filter, role)| {
+            role.is_some_and(|role| role != Role::Marking)
+                && !Presence::is_announced(FILTER, filter.handle)
+        });
+        ours.iter().try_for_each(|(filter, _)| remove(&mut netlink, filter)).map(|()| ours.len())
     };
     sweep().context("cannot remove the tc filters that an earlier daemon left")
-}
-
-fn is_ours(filter: &[u8]) -> bool {
-    let name = find(filter, libc::TCA_OPTIONS).and_then(|all| find(all, TCA_BPF_NAME as u16));
-    find(filter, libc::TCA_KIND) == Some(BPF) && name == Some(NAME)
 }

@@ -3,18 +3,27 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use aya::{Ebpf, programs::ProgramFd};
+use aya::{
+    Ebpf,
+    maps::{Array, MapData},
+    programs::ProgramFd,
+};
 use bytemuck::Zeroable;
 use shedder_common::{
     Tier,
-    gate::{Gate, Meter},
+    gate::{Gate, LEASE, Meter},
     rules::ServiceId,
 };
 
-use super::{object::CLOCK_PROGRAM, per_cpu::PerCpu, sys};
+use super::{
+    object::{CLOCK_PROGRAM, take_map},
+    per_cpu::PerCpu,
+    sys,
+};
 
 pub struct Gates {
     gates: PerCpu<Gate>,
+    pulse: Array<MapData, u64>,
     clock: ProgramFd,
 }
 
@@ -22,6 +31,7 @@ impl Gates {
     pub(super) fn new(ebpf: &mut Ebpf) -> Result<Self> {
         Ok(Self {
             gates: PerCpu::take(ebpf, "KEEP_TIER")?,
+            pulse: take_map(ebpf, ".bss.pulse")?,
             clock: ebpf.program(CLOCK_PROGRAM).context("no clock program")?.fd()?.try_clone()?,
         })
     }
@@ -31,6 +41,11 @@ impl Gates {
         let mut frame = [0; 16];
         sys::test_run(&self.clock, &[0; 16], &mut frame, 1)?;
         Ok(bytemuck::pod_read_unaligned(&frame[..8]))
+    }
+
+    /// Renews the lease without which the tc program does nothing at all.
+    pub fn pulse(&mut self) -> Result<()> {
+        Ok(self.pulse.set(0, self.now()? + LEASE, 0)?)
     }
 
     /// Writes a service's keep-tier and bucket for every CPU, under a fresh lease.

@@ -1,16 +1,22 @@
-//! Attaching the program to an interface, and saying why when that fails.
+//! Attaching the admission program to an interface in the best mode that it takes.
 
-use std::{
-    io,
-    os::fd::{AsFd, OwnedFd},
+use std::{io, os::fd::AsFd};
+
+use anyhow::{Context, Result, bail};
+
+use super::{
+    attachment::{Attachment, Hook, Seat},
+    clsact::Role,
+    program::Program,
+    rivals,
+    sys::{self, Direction},
 };
-
-use anyhow::{Context, Result, anyhow, bail};
-
-use super::{object::PROGRAM, sys};
 use crate::{
     config::Mode,
-    sockets::interface::{AttachedXdp, Interface},
+    sockets::{
+        drivers,
+        interface::{Framing, Interface},
+    },
 };
 
 const GENERIC: u32 = 1 << 1;
@@ -18,107 +24,124 @@ const NATIVE: u32 = 1 << 2;
 
 /// An attachment. Dropping it detaches the program, unless it is pinned.
 pub struct Link {
-    pub(super) fd: OwnedFd,
+    pub(super) attachment: Attachment,
     pub mode: Mode,
     /// Why `auto` did not get native mode.
     pub fallback: Option<String>,
+    /// Whether it is native XDP on a veth, which slows the peer down.
+    pub slows_peer: bool,
 }
 
 impl Link {
-    /// Attaches to an interface that has no XDP program.
-    pub fn attach(program: &impl AsFd, interface: &Interface, mode: Mode) -> Result<Self> {
+    pub const SLOWS_PEER: &str = "native XDP on a veth turns off its peer's segmentation offload, which slows bulk transfers severalfold";
+
+    pub(super) fn new(attachment: Attachment, interface: &Interface, mode: Mode) -> Self {
+        let slows_peer = mode == Mode::Native && interface.kind.as_deref() == Some("veth");
+        Self { attachment, mode, fallback: None, slows_peer }
+    }
+
+    /// Attaches to an interface that no other shedder is on.
+    pub fn attach(program: &Program, interface: &Interface, mode: Mode) -> Result<Self> {
         let name = &interface.name;
-        if !interface.is_ethernet {
+        if interface.framing == Framing::Other {
             bail!(
-                "{name} carries packets with no Ethernet header, which shedder does not read; \
-                 attach to the Ethernet interface that the traffic arrives on"
+                "{name} has a link header that shedder does not read; attach to an Ethernet \
+                 interface, or to one that carries bare IP"
             );
         }
-        if let Some(other) = interface.xdp {
-            bail!(explain_conflict(name, other));
+        if let Some(own) = rivals::own_program(interface) {
+            bail!(
+                "{name} already has {own}; stop the other daemon, or if it was pinned give the same \
+                 --pin DIR or run `shedder detach --pin DIR`"
+            );
         }
-        let create = |flags| sys::create_link(program, interface.index, flags);
-        let mut fallback = None;
-        if mode != Mode::Generic {
-            match create(NATIVE) {
-                Ok(fd) => return Ok(Self { fd, mode: Mode::Native, fallback }),
-                Err(error) if is_taken(&error) => return Err(taken(name)),
-                Err(error) => fallback = Some(native_refusal(interface, &error)),
+        if mode == Mode::Tc {
+            return Self::at_tc(program, interface, None);
+        }
+        let at_xdp = if mode == Mode::Auto { Mode::Native } else { mode };
+        match Self::at_xdp(program.xdp()?, interface, at_xdp) {
+            Ok(link) => Ok(link),
+            Err(why) if mode == Mode::Auto => {
+                Ok(Self { fallback: Some(why), ..Self::at_tc(program, interface, None)? })
             }
-        }
-        if let (Mode::Native, Some(why)) = (mode, &fallback) {
-            bail!("cannot attach to {name} in native mode: {why}; or use --mode auto");
-        }
-        match create(GENERIC) {
-            Ok(fd) => Ok(Self { fd, mode: Mode::Generic, fallback }),
-            Err(error) if is_taken(&error) => Err(taken(name)),
-            Err(error) => {
-                Err(error).with_context(|| format!("cannot attach to {name} in generic mode"))
-            }
+            Err(why) => bail!("cannot attach to {name} in {mode} mode: {why}; or use --mode auto"),
         }
     }
 
-    /// Puts `program` in place of the link's, with no moment in which neither runs.
-    pub fn switch_to(&self, program: &impl AsFd) -> Result<()> {
-        sys::update_link(&self.fd, program)
+    fn at_xdp(program: impl AsFd, interface: &Interface, mode: Mode) -> Result<Self, String> {
+        if interface.framing != Framing::Ethernet {
+            return Err("its packets have no Ethernet header, which XDP needs".into());
+        }
+        if let Some(other) = rivals::xdp_program(interface) {
+            return Err(format!("it already has {other}, which shedder never replaces"));
+        }
+        let flags = if mode == Mode::Native { NATIVE } else { GENERIC };
+        let link = sys::create_link(program, interface.index, flags);
+        let link = link.map_err(|error| refusal(interface, mode, &error))?;
+        Ok(Self::new(Attachment::Link(link), interface, mode))
+    }
+
+    /// Attaches first in line at tc ingress, by `hook` or else the best that the kernel has.
+    pub fn at_tc(program: &Program, interface: &Interface, hook: Option<Hook>) -> Result<Self> {
+        let seat = Seat { hook, ..Seat::first(Direction::Ingress, Role::Admission) };
+        let attachment = Attachment::at_tc(program.tc()?, interface, seat)
+            .with_context(|| format!("cannot attach to {} in tc mode", interface.name))?;
+        Ok(Self::new(attachment, interface, Mode::Tc))
+    }
+
+    /// Puts `program` in place of a pinned link's, with no moment in which neither runs.
+    pub fn switch_to(&self, program: &Program) -> Result<()> {
+        let Attachment::Link(link) = &self.attachment else { bail!("a filter cannot be pinned") };
+        sys::update_link(link, if self.mode == Mode::Tc { program.tc()? } else { program.xdp()? })
             .context("cannot replace the pinned program, which stays attached")
     }
 
     /// The index of the interface that the link is on, unless that has gone.
     pub fn interface(&self) -> Option<u32> {
-        sys::link_target(&self.fd).ok().map(|(index, _)| index).filter(|index| *index != 0)
+        self.attachment.interface()
+    }
+
+    pub fn hook(&self) -> Option<Hook> {
+        (self.mode == Mode::Tc).then(|| self.attachment.hook())
+    }
+
+    /// Whether a newer program runs before it, and may end the line.
+    pub fn is_overtaken(&self) -> bool {
+        self.mode == Mode::Tc && self.attachment.is_overtaken()
+    }
+
+    /// Whether filters run before it that it cannot pass.
+    pub fn is_outranked(&self) -> bool {
+        matches!(&self.attachment, Attachment::Filter(filter) if filter.is_outranked())
+    }
+
+    pub fn move_to_front(&mut self, program: &Program, interface: &Interface) -> Result<()> {
+        // tcx takes a program only once.
+        if let Attachment::Link(link) = &self.attachment {
+            sys::detach_link(link)?;
+        }
+        self.attachment = Self::at_tc(program, interface, self.hook())?.attachment;
+        Ok(())
+    }
+
+    /// Leaves the program attached when the process ends, if it is pinned or a filter.
+    pub fn leave(self) {
+        std::mem::forget(self.attachment);
     }
 }
 
-fn is_taken(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EEXIST))
-}
-
-fn taken(name: &str) -> anyhow::Error {
-    anyhow!("{name}, or the bond that it is part of, already has an XDP program; remove that first")
-}
-
-fn native_refusal(interface: &Interface, error: &io::Error) -> String {
-    let Interface { name, mtu, .. } = interface;
-    if error.raw_os_error() == Some(libc::EOPNOTSUPP) && interface.kind.is_some() {
-        return format!(
-            "a {} device has no native XDP",
-            interface.kind.as_deref().unwrap_or_default()
-        );
-    }
-    let jumbo = if *mtu > 1500 {
-        format!("the MTU of {mtu} may be too large (`ip link set {name} mtu 1500`), or ")
-    } else {
-        String::new()
-    };
-    format!(
-        "the driver refused ({error}); {jumbo}it may need LRO off (`ethtool -K {name} lro off`) or \
-         spare queues (halve them with `ethtool -L {name} combined N`)"
-    )
-}
-
-/// Listing programs takes CAP_SYS_ADMIN; without it there is only the id.
-fn program_name(attached: AttachedXdp) -> Option<String> {
-    let mut programs = aya::programs::loaded_programs().take(10_000).flatten();
-    Some(programs.find(|info| info.id() == attached.program)?.name_as_str()?.into())
-}
-
-pub fn is_ours(attached: AttachedXdp) -> bool {
-    program_name(attached).as_deref() == Some(PROGRAM)
-}
-
-/// Names the program that is in the way, and says what to do.
-pub fn explain_conflict(interface: &str, other: AttachedXdp) -> String {
-    let id = other.program;
-    match program_name(other).as_deref() {
-        Some(PROGRAM) => format!(
-            "{interface} already has the XDP program {PROGRAM} (id {id}); stop the other daemon, or if it \
-             was pinned give the same --pin DIR or run `shedder detach --pin DIR`"
-        ),
-        name => format!(
-            "{interface} already has the XDP program {}(id {id}), which shedder never replaces; remove it \
-             with the tool that loaded it (see `bpftool prog show id {id}`)",
-            name.map(|name| format!("{name} ")).unwrap_or_default()
-        ),
+fn refusal(interface: &Interface, mode: Mode, error: &io::Error) -> String {
+    match (error.raw_os_error(), &interface.kind) {
+        (Some(libc::EBUSY | libc::EEXIST), _) => {
+            "it, or a device above or below it, already has an XDP program".into()
+        }
+        _ if mode != Mode::Native => format!("the kernel refused ({error})"),
+        _ if interface.is_loopback => "the loopback has no native XDP".into(),
+        (Some(libc::EOPNOTSUPP), Some(kind)) => format!("a {kind} device has no native XDP"),
+        _ => {
+            let obstacles = drivers::obstacles(interface).into_iter();
+            let hints = obstacles.map(|it| format!("; {} (`{}`)", it.found, it.fix));
+            format!("the driver refused ({error}){}", hints.collect::<String>())
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The BPF programs and their maps. Nothing else uses aya.
 
+mod attachment;
 mod clsact;
 mod connections;
 mod counters;
@@ -11,18 +12,21 @@ mod memories;
 mod object;
 mod per_cpu;
 mod pins;
+mod presence;
 mod program;
+pub mod rivals;
 mod sys;
 mod timing;
 
+pub use attachment::Hook;
 pub use clsact::remove_leftover_filters;
 pub use connections::{OpenTiers, Samples};
 pub use counters::Counters;
 pub use gates::Gates;
-pub use link::{Link, explain_conflict, is_ours};
+pub use link::Link;
 pub use memories::Memories;
 pub use object::FLOOR;
 pub use pins::{Pins, detach, is_on_bpffs};
-pub use program::{DebugLog, Loaded, Program, Staged};
-pub use sys::test_run;
-pub use timing::{Hook, Timing, TimingFeed, TimingHooks, TimingLink};
+pub use program::{DebugLog, Loaded, Program, Staged, VERIFIER_LIMIT};
+pub use sys::{test_run, test_run_split};
+pub use timing::{Timing, TimingFeed, TimingHooks, TimingLink};

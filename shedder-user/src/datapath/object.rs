@@ -8,6 +8,7 @@ pub(super) const ADMISSION: &[u8] =
 /// The programs that the packet benchmark measures others against.
 pub const FLOOR: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/floor"));
 pub(super) const PROGRAM: &str = "shedder";
+pub(super) const TC_PROGRAM: &str = "shedder_tc";
 pub(super) const CLOCK_PROGRAM: &str = "read_clock";
 
 /// Lets aya copy a type that bytemuck has shown to be plain data.

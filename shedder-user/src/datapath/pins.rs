@@ -16,6 +16,7 @@ use shedder_common::{MAX_SERVICES, counters::LAYOUT_VERSION};
 
 use super::{
     Counters, Memories,
+    attachment::Attachment,
     layout::{COUNTER_MAPS, NAMES, Name, TURN_COUNTERS},
     link::Link,
     sys,
@@ -78,10 +79,11 @@ impl Pins {
         Ok(ours.map(|entry| entry.path()).collect())
     }
 
-    pub(super) fn reusable_maps(&self) -> impl Iterator<Item = (&'static str, PathBuf)> {
+    /// The pinned counters that this release can count on in.
+    pub fn reusable_maps(&self) -> Vec<(&'static str, PathBuf)> {
         let turns = Some(&TURN_COUNTERS).filter(|it| it.is_pinned_in(&self.layout_directory()));
         let reusable = COUNTER_MAPS.iter().chain(turns).filter(|_| self.names.is_some());
-        reusable.map(|layout| (layout.name, self.layout_directory().join(layout.name)))
+        reusable.map(|layout| (layout.name, self.layout_directory().join(layout.name))).collect()
     }
 
     /// Whose counters the reusable maps hold.
@@ -147,27 +149,33 @@ impl Pins {
         self.directory.join(format!("{LINK_PREFIX}{interface}"))
     }
 
-    /// The pinned link that holds the interface's XDP program, if there is one.
+    /// The pinned link that is on the interface, if there is one.
     pub fn link(&self, interface: &Interface) -> Option<Link> {
-        let attached = interface.xdp?;
         let fd = sys::open_pin(&self.link_path(interface.index)).ok()?;
-        let is_it = sys::link_target(&fd).ok()? == (interface.index, attached.program);
-        let fallback =
-            (attached.mode == Mode::Generic).then(|| "the pinned link is in that mode".into());
-        is_it.then_some(Link { fd, mode: attached.mode, fallback })
+        let target = sys::link_target(&fd).ok().filter(|it| it.interface == interface.index)?;
+        // Another network namespace may have an interface with that index.
+        let mode = if target.is_xdp {
+            interface.xdp.filter(|attached| attached.program == target.program)?.mode
+        } else {
+            sys::tcx_programs(interface.index)
+                .ok()?
+                .contains(&target.program)
+                .then_some(Mode::Tc)?
+        };
+        Some(Link::new(Attachment::Link(fd), interface, mode))
     }
 
-    /// Makes the pinned links exactly these.
+    /// Makes the pinned links exactly these. A filter needs no pin to stay.
     pub fn keep_links<'a>(&self, links: impl Iterator<Item = &'a Link>) -> Result<()> {
         let mut stale = self.entries(LINK_PREFIX)?;
         for link in links {
-            let target = sys::link_target(&link.fd)?;
-            let path = self.link_path(target.0);
+            let Attachment::Link(fd) = &link.attachment else { continue };
+            let target = sys::link_target(fd)?;
+            let path = self.link_path(target.interface);
             stale.retain(|other| *other != path);
             if sys::open_pin(&path).and_then(sys::link_target).ok() != Some(target) {
                 unpin_link(&path)?;
-                sys::pin(&link.fd, &path)
-                    .with_context(|| format!("cannot pin {}", path.display()))?;
+                sys::pin(fd, &path).with_context(|| format!("cannot pin {}", path.display()))?;
             }
         }
         stale.iter().try_for_each(|path| unpin_link(path))

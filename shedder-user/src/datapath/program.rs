@@ -1,33 +1,40 @@
 //! Loading the admission program, and giving it rules.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, MapData},
-    programs::Xdp,
+    programs::{SchedClassifier, Xdp},
 };
 use shedder_common::{flow::Keys, maps::Settings, rules::Rules};
 
 use super::{
     Counters, Gates, OpenTiers, Samples,
-    object::{ADMISSION, CLOCK_PROGRAM, PROGRAM, Plain, take_map},
-    pins::Pins,
-    sys,
+    object::{ADMISSION, CLOCK_PROGRAM, PROGRAM, Plain, TC_PROGRAM, take_map},
+    presence::Presence,
+    rivals, sys,
     timing::Timing,
 };
-use crate::{clock, privileges, rules::Compiled};
+use crate::{clock, config::Mode, privileges, rules::Compiled};
 
 pub type DebugLog = aya_log::EbpfLogger<&'static dyn log::Log>;
 
-/// The loaded admission program. Until rules are installed it passes everything.
+/// The most instructions that the kernel verifies of one program.
+pub const VERIFIER_LIMIT: u32 = 1_000_000;
+
+/// The loaded admission programs. Until rules are installed they pass everything.
 pub struct Program {
     ebpf: Ebpf,
     rules: [Array<MapData, Plain<Rules>>; 2],
     settings_map: Array<MapData, Plain<Settings>>,
     settings: Settings,
     stagings: u64,
+    _presences: Vec<Presence>,
 }
 
 /// Rules that are written but not in force. Dropping it abandons them.
@@ -49,8 +56,8 @@ pub struct Loaded {
 }
 
 impl Program {
-    /// Loads the program, counting on in the pinned counters if there are any that it can read.
-    pub fn load(pins: Option<&Pins>) -> Result<Loaded> {
+    /// Loads what a mode may need. `pinned` are maps to go on with, by name.
+    pub fn load(mode: Mode, pinned: Vec<(&str, PathBuf)>) -> Result<Loaded> {
         privileges::require(&privileges::TO_LOAD, "loading the XDP program")?;
         let debug = log::log_enabled!(log::Level::Debug);
         // The verifier removes the logging code when this constant is zero.
@@ -62,16 +69,12 @@ impl Program {
             &level,
             true,
         );
-        for (name, path) in pins.into_iter().flat_map(Pins::reusable_maps) {
+        for (name, path) in pinned {
             loader.map_pin_path(name, path);
         }
         let mut ebpf = loader.load(ADMISSION).context(REFUSED)?;
         drop(loader);
-        for name in [PROGRAM, CLOCK_PROGRAM] {
-            let program: &mut Xdp =
-                ebpf.program_mut(name).context("no program in the BPF object")?.try_into()?;
-            program.load().context(REFUSED)?;
-        }
+        let _presences = verify(&mut ebpf, mode)?;
 
         let mut secret = [0; size_of::<Keys>()];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
@@ -82,15 +85,16 @@ impl Program {
             keys: Keys::from_random(secret),
         };
         let debug_log = debug.then(|| DebugLog::init(&mut ebpf)).transpose()?;
-        let (gates, counters, samples) =
+        let (mut gates, counters, samples) =
             (Gates::new(&mut ebpf)?, Counters::new(&mut ebpf)?, Samples::new(&mut ebpf)?);
         let open_tiers = OpenTiers::new(&mut ebpf, settings.keys)?;
         let rules = [take_map(&mut ebpf, ".bss.rules0")?, take_map(&mut ebpf, ".bss.rules1")?];
         let mut settings_map: Array<_, _> = take_map(&mut ebpf, ".bss.settings")?;
         // The program's clock stands still without them, and a gate may be written before any rules.
         settings_map.set(0, Plain(settings), 0)?;
+        gates.pulse()?;
         Ok(Loaded {
-            program: Self { ebpf, rules, settings_map, settings, stagings: 0 },
+            program: Self { ebpf, rules, settings_map, settings, stagings: 0, _presences },
             gates,
             counters,
             samples,
@@ -137,38 +141,69 @@ impl Program {
         Ok(())
     }
 
-    fn xdp(&self) -> &Xdp {
-        self.ebpf
-            .program(PROGRAM)
-            .and_then(|program| program.try_into().ok())
-            .expect("`load` found it")
+    fn fd(&self, name: &str) -> Result<BorrowedFd<'_>> {
+        Ok(self.ebpf.program(name).context("no such program in the BPF object")?.fd()?.as_fd())
     }
 
-    pub fn id(&self) -> Result<u32> {
-        Ok(self.xdp().info()?.id())
+    /// An error unless it was loaded for a mode that needs it. Likewise the next.
+    pub fn xdp(&self) -> Result<BorrowedFd<'_>> {
+        self.fd(PROGRAM)
     }
 
-    /// Runs the program on a frame without any interface. Returns the XDP action and the frame after it.
+    pub fn tc(&self) -> Result<BorrowedFd<'_>> {
+        self.fd(TC_PROGRAM)
+    }
+
+    /// The instructions that the kernel verified of each loaded program.
+    pub fn verified_instructions(&self) -> Vec<(&str, u32)> {
+        let count = |(name, program): (_, &aya::programs::Program)| {
+            Some((name, program.info().ok()?.verified_instruction_count()?))
+        };
+        let mut counts: Vec<_> = self.ebpf.programs().filter_map(count).collect();
+        counts.sort_unstable();
+        counts
+    }
+
+    /// Runs the XDP program on a frame without any interface. Returns the action and the frame after it.
     pub fn test_run(&self, frame: &[u8]) -> Result<(u32, Vec<u8>)> {
         let mut out = vec![0; frame.len() + 256];
-        let run = sys::test_run(self, frame, &mut out, 1)?;
+        let run = sys::test_run(self.xdp()?, frame, &mut out, 1)?;
         out.truncate(run.len);
         Ok((run.action, out))
     }
 }
 
-impl AsFd for Program {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.xdp().fd().expect("`load` loaded it").as_fd()
-    }
+/// Has the kernel verify the programs side by side, since a pinned restart has little time.
+fn verify(ebpf: &mut Ebpf, mode: Mode) -> Result<Vec<Presence>> {
+    let is_needed = |name: &str| match name {
+        PROGRAM => mode != Mode::Tc,
+        TC_PROGRAM => matches!(mode, Mode::Tc | Mode::Auto),
+        _ => name == CLOCK_PROGRAM,
+    };
+    let load = |name, program: &mut aya::programs::Program| -> Result<u32> {
+        match name {
+            TC_PROGRAM => <&mut SchedClassifier>::try_from(&mut *program)?.load(),
+            _ => <&mut Xdp>::try_from(&mut *program)?.load(),
+        }
+        .context(REFUSED)?;
+        Ok(program.info()?.id())
+    };
+    let ids = std::thread::scope(|scope| {
+        let needed = ebpf.programs_mut().filter(|(name, _)| is_needed(name));
+        let threads: Vec<_> =
+            needed.map(|(name, it)| scope.spawn(move || load(name, it))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("no panic"))
+            .collect::<Result<Vec<_>>>()
+    })?;
+    // Without them, a second daemon that cannot read programs' names would attach as well.
+    Ok(ids.into_iter().filter_map(|id| Presence::announce(rivals::DAEMON, id).ok()).collect())
 }
 
 /// A newer compiler can emit code that an older kernel's verifier refuses.
 const REFUSED: &str = concat!(
-    "the kernel refused the XDP program; shedder needs Linux 6.1 or later with BPF enabled, ",
-    "and to be built with Rust ",
-    env!("CARGO_PKG_RUST_VERSION"),
-    " (this was built with ",
+    "the kernel refused the program; shedder needs Linux 6.1 or later with BPF enabled (this was built with ",
     env!("SHEDDER_RUSTC"),
     ")"
 );

@@ -7,7 +7,7 @@ use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
@@ -15,13 +15,22 @@ use std::{
 };
 
 use aya_obj::generated::{
-    BPF_F_BEFORE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type,
+    BPF_F_AFTER, BPF_F_BEFORE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type,
 };
 
 #[derive(Clone, Copy, Debug)]
 pub enum Direction {
     Ingress,
     Egress,
+}
+
+impl Direction {
+    fn tcx(self) -> bpf_attach_type {
+        match self {
+            Self::Ingress => bpf_attach_type::BPF_TCX_INGRESS,
+            Self::Egress => bpf_attach_type::BPF_TCX_EGRESS,
+        }
+    }
 }
 
 /// Runs a command on attributes that are zero but for what `fill` sets. Returns its result, and the
@@ -48,20 +57,34 @@ fn raw(fd: &impl AsFd) -> u32 {
 /// Attaches an XDP program. The kernel refuses if the interface has one, and detaches this one when
 /// the last descriptor or pin of the link goes.
 pub fn create_link(program: impl AsFd, interface: u32, flags: u32) -> io::Result<OwnedFd> {
-    link(program, interface, bpf_attach_type::BPF_XDP, flags)
+    link(program, interface, bpf_attach_type::BPF_XDP, flags, 0)
 }
 
-/// Attaches a tc program ahead of all others, until the link's descriptor is closed.
+/// Attaches a tc program right behind `leader`, or else ahead of all others, until the link's descriptor is closed.
 pub fn create_tcx_link(
     program: impl AsFd,
     interface: u32,
     direction: Direction,
+    leader: Option<BorrowedFd>,
 ) -> io::Result<OwnedFd> {
-    let kind = match direction {
-        Direction::Ingress => bpf_attach_type::BPF_TCX_INGRESS,
-        Direction::Egress => bpf_attach_type::BPF_TCX_EGRESS,
+    let (flags, relative) = leader.map_or((BPF_F_BEFORE, 0), |it| (BPF_F_AFTER, raw(&it)));
+    link(program, interface, direction.tcx(), flags, relative)
+}
+
+/// The ids of the programs at an interface's tcx ingress, in their order.
+pub fn tcx_programs(interface: u32) -> io::Result<Vec<u32>> {
+    // The most that the kernel attaches.
+    let mut ids = vec![0_u32; 64];
+    let fill = |attributes: &mut bpf_attr| {
+        attributes.query.__bindgen_anon_1.target_ifindex = interface;
+        attributes.query.attach_type = Direction::Ingress.tcx() as u32;
+        attributes.query.prog_ids = ids.as_mut_ptr() as u64;
+        attributes.query.__bindgen_anon_2.count = ids.len() as u32;
     };
-    link(program, interface, kind, BPF_F_BEFORE)
+    // SAFETY: the pointer and count are those of `ids`; `query` is the member filled.
+    let count = unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, fill)?.1.query.__bindgen_anon_2.count };
+    ids.truncate(count as usize);
+    Ok(ids)
 }
 
 fn link(
@@ -69,12 +92,14 @@ fn link(
     interface: u32,
     kind: bpf_attach_type,
     flags: u32,
+    relative: u32,
 ) -> io::Result<OwnedFd> {
     let fill = |attributes: &mut bpf_attr| {
         attributes.link_create.__bindgen_anon_1.prog_fd = raw(&program);
         attributes.link_create.__bindgen_anon_2.target_ifindex = interface;
         attributes.link_create.attach_type = kind as u32;
         attributes.link_create.flags = flags;
+        attributes.link_create.__bindgen_anon_3.tcx.__bindgen_anon_1.relative_fd = relative;
     };
     // SAFETY: there is no pointer, and the command returns a new descriptor.
     unsafe { bpf(bpf_cmd::BPF_LINK_CREATE, fill).map(|(fd, _)| OwnedFd::from_raw_fd(fd)) }
@@ -95,7 +120,17 @@ pub fn detach_link(link: impl AsFd) -> io::Result<()> {
     unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, fill).map(drop) }
 }
 
-fn link_info(link: impl AsFd, kind: bpf_link_type) -> io::Result<bpf_link_info> {
+/// What a link attaches, and where.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub link: u32,
+    pub is_xdp: bool,
+    /// Zero if the interface has gone, or the link has been detached.
+    pub interface: u32,
+    pub program: u32,
+}
+
+pub fn link_target(link: impl AsFd) -> io::Result<Target> {
     // SAFETY: every field is a number.
     let mut info: bpf_link_info = unsafe { std::mem::zeroed() };
     let fill = |attributes: &mut bpf_attr| {
@@ -105,21 +140,14 @@ fn link_info(link: impl AsFd, kind: bpf_link_type) -> io::Result<bpf_link_info> 
     };
     // SAFETY: the pointer is to `info`, and the length is its size.
     unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, fill)? };
-    if info.type_ == kind as u32 { Ok(info) } else { Err(io::Error::other("another kind of link")) }
-}
-
-/// The interface that a tcx link is on, or zero if it has been detached.
-pub fn tcx_interface(link: impl AsFd) -> io::Result<u32> {
-    let info = link_info(link, bpf_link_type::BPF_LINK_TYPE_TCX)?;
+    let is_xdp = info.type_ == bpf_link_type::BPF_LINK_TYPE_XDP as u32;
+    if !is_xdp && info.type_ != bpf_link_type::BPF_LINK_TYPE_TCX as u32 {
+        return Err(io::Error::other("another kind of link"));
+    }
+    let place = info.__bindgen_anon_1;
     // SAFETY: the type says which member the kernel filled.
-    Ok(unsafe { info.__bindgen_anon_1.tcx.ifindex })
-}
-
-/// The interface that an XDP link is on, zero if it has gone, and the id of its program.
-pub fn link_target(link: impl AsFd) -> io::Result<(u32, u32)> {
-    let info = link_info(link, bpf_link_type::BPF_LINK_TYPE_XDP)?;
-    // SAFETY: the type says which member the kernel filled.
-    Ok((unsafe { info.__bindgen_anon_1.xdp.ifindex }, info.prog_id))
+    let interface = unsafe { if is_xdp { place.xdp.ifindex } else { place.tcx.ifindex } };
+    Ok(Target { link: info.id, is_xdp, interface, program: info.prog_id })
 }
 
 pub fn pin(object: impl AsFd, path: &Path) -> io::Result<()> {
@@ -154,6 +182,29 @@ pub fn test_run(
     out: &mut [u8],
     repeat: u32,
 ) -> io::Result<TestRun> {
+    run_in(&[], program, frame, out, repeat)
+}
+
+/// Runs it once, with only `linear` bytes in the frame's first buffer. Older kernels refuse.
+pub fn test_run_split(
+    (program, is_xdp): (impl AsFd, bool),
+    frame: &[u8],
+    linear: u32,
+    out: &mut [u8],
+) -> io::Result<TestRun> {
+    // The start of an `xdp_md` or of a `__sk_buff`, as far as its `data_end`.
+    let mut context = vec![0; if is_xdp { 1 } else { 20 }];
+    context.push(linear);
+    run_in(&context, program, frame, out, 1)
+}
+
+fn run_in(
+    context: &[u32],
+    program: impl AsFd,
+    frame: &[u8],
+    out: &mut [u8],
+    repeat: u32,
+) -> io::Result<TestRun> {
     let fill = |attributes: &mut bpf_attr| {
         attributes.test.prog_fd = raw(&program);
         attributes.test.data_in = frame.as_ptr() as u64;
@@ -161,8 +212,10 @@ pub fn test_run(
         attributes.test.data_out = if out.is_empty() { 0 } else { out.as_mut_ptr() as u64 };
         attributes.test.data_size_out = out.len() as u32;
         attributes.test.repeat = repeat;
+        attributes.test.ctx_in = if context.is_empty() { 0 } else { context.as_ptr() as u64 };
+        attributes.test.ctx_size_in = size_of_val(context) as u32;
     };
-    // SAFETY: the pointers are to `frame` and `out`, with their lengths; `test` is the member filled.
+    // SAFETY: the pointers are to the three slices, with their lengths; `test` is the member filled.
     let run = unsafe { bpf(bpf_cmd::BPF_PROG_TEST_RUN, fill)?.1.test };
     Ok(TestRun {
         action: run.retval,

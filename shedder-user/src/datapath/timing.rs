@@ -1,6 +1,9 @@
 //! The tc programs that time requests: attaching them, and their maps.
 
-use std::{fmt, os::fd::OwnedFd, time::Duration};
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use aya::{
@@ -14,11 +17,12 @@ use shedder_common::{
 };
 
 use super::{
-    clsact::Filter,
-    object::{Plain, take_map},
-    sys::{self, Direction},
+    attachment::{Attachment, Hook, Seat},
+    clsact::Role,
+    object::{Plain, TC_PROGRAM, take_map},
+    sys::Direction,
 };
-use crate::sockets::interface::Interface;
+use crate::{config::Mode, sockets::interface::Interface};
 
 /// The loaded timing programs, in the parts that different threads use.
 pub struct Timing {
@@ -28,6 +32,8 @@ pub struct Timing {
 
 impl Timing {
     pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
+        let admission = ebpf.program(TC_PROGRAM).and_then(|program| program.fd().ok());
+        let admission = admission.map(|fd| fd.as_fd().try_clone_to_owned()).transpose()?;
         let mut load = |name| -> Result<ProgramFd> {
             let program: &mut SchedClassifier = ebpf
                 .program_mut(name)
@@ -37,6 +43,7 @@ impl Timing {
             Ok(program.fd()?.try_clone()?)
         };
         let hooks = TimingHooks {
+            admission,
             ingress: load("shedder_in")?,
             egress: load("shedder_out")?,
             loopback: load("shedder_local")?,
@@ -53,86 +60,66 @@ impl Timing {
     }
 }
 
-/// How a tc program is attached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hook {
-    /// A link, from Linux 6.6 on.
-    Tcx,
-    /// A filter, which outlives a daemon that is killed.
-    Clsact,
-}
-
-impl fmt::Display for Hook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Tcx { "tcx" } else { "clsact" })
-    }
-}
-
 /// Attaches the programs to interfaces of the calling thread's network namespace.
 pub struct TimingHooks {
+    /// The admission program for tc, which must run first where it is attached.
+    admission: Option<OwnedFd>,
     ingress: ProgramFd,
     egress: ProgramFd,
     loopback: ProgramFd,
 }
 
-/// An attachment. Dropping it, on any thread, detaches the programs.
+/// Dropping it, on any thread, detaches the programs.
 pub struct TimingLink {
     pub hook: Hook,
-    links: Vec<OwnedFd>,
-    filters: Vec<Filter>,
+    attachments: Vec<Attachment>,
 }
 
 impl TimingLink {
     /// False once the interface has gone, or someone else has detached a program.
     pub fn is_whole(&self) -> bool {
-        self.links.iter().all(|link| sys::tcx_interface(link).is_ok_and(|index| index != 0))
-            && self.filters.iter().all(Filter::exists)
+        self.attachments.iter().all(|it| it.interface().is_some())
     }
 }
 
 impl TimingHooks {
-    /// Times the protected and the observed ports on a protected interface.
-    pub fn attach(&self, interface: &Interface) -> Result<TimingLink> {
-        attach(interface, &self.both_ways(), None)
+    /// Times the protected and the observed ports on an interface that is protected in `mode`. A filter
+    /// goes ahead of one that admits, which must then be moved to the front again.
+    pub fn attach(&self, interface: &Interface, mode: Mode) -> Result<TimingLink> {
+        self.attach_by(interface, mode, None)
     }
 
-    /// The same, by one hook only.
-    pub fn attach_by(&self, interface: &Interface, hook: Hook) -> Result<TimingLink> {
-        attach(interface, &self.both_ways(), Some(hook))
+    /// The same, by `hook` or else the best that the kernel has.
+    pub fn attach_by(
+        &self,
+        interface: &Interface,
+        mode: Mode,
+        hook: Option<Hook>,
+    ) -> Result<TimingLink> {
+        let leader = self.admission.as_ref().filter(|_| mode == Mode::Tc).map(AsFd::as_fd);
+        let seat = |direction, leader| Seat { direction, role: Role::Timing, leader, hook };
+        // Egress comes first, so that no request is seen whose answer could not be.
+        attach(
+            interface,
+            &[
+                (&self.egress, seat(Direction::Egress, None)),
+                (&self.ingress, seat(Direction::Ingress, leader)),
+            ],
+        )
     }
 
     /// Times the observed ports on the loopback.
     pub fn attach_loopback(&self, loopback: &Interface) -> Result<TimingLink> {
-        attach(loopback, &[(&self.loopback, Direction::Ingress)], None)
-    }
-
-    /// Egress comes first, so that no request is seen whose answer could not be.
-    fn both_ways(&self) -> [(&ProgramFd, Direction); 2] {
-        [(&self.egress, Direction::Egress), (&self.ingress, Direction::Ingress)]
+        attach(loopback, &[(&self.loopback, Seat::first(Direction::Ingress, Role::Timing))])
     }
 }
 
-fn attach(
-    interface: &Interface,
-    programs: &[(&ProgramFd, Direction)],
-    only: Option<Hook>,
-) -> Result<TimingLink> {
-    let Interface { name, index, .. } = interface;
-    let failure = || format!("cannot attach the program that times requests to {name}");
-    if only != Some(Hook::Clsact) {
-        let link = |&(program, direction)| sys::create_tcx_link(program, *index, direction);
-        match programs.iter().map(link).collect() {
-            Ok(links) => {
-                return Ok(TimingLink { hook: Hook::Tcx, links, filters: vec![] });
-            }
-            // The kernel does not know tcx.
-            Err(error) if only.is_none() && error.raw_os_error() == Some(libc::EINVAL) => {}
-            Err(error) => return Err(error).with_context(failure),
-        }
-    }
-    let filter = |&(program, direction)| Filter::add(program, interface, direction);
-    let filters = programs.iter().map(filter).collect::<Result<_>>().with_context(failure)?;
-    Ok(TimingLink { hook: Hook::Clsact, links: vec![], filters })
+fn attach(interface: &Interface, programs: &[(&ProgramFd, Seat)]) -> Result<TimingLink> {
+    let all = programs.iter().map(|(program, seat)| Attachment::at_tc(program, interface, *seat));
+    let attachments: Vec<_> = all.collect::<Result<_>>().with_context(|| {
+        format!("cannot attach the program that times requests to {}", interface.name)
+    })?;
+    Ok(TimingLink { hook: attachments[0].hook(), attachments })
 }
 
 /// The ring of events, whose reader nothing wakes, and the means to thin them.

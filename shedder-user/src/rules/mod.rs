@@ -32,13 +32,9 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
     rules.untrusted_may_lower = config.untrusted_may_lower.into();
     rules.reply_cost_ns = (1e9 / config.reply_rate.0).min(1e17) as u64;
 
-    let mut features = 0;
+    let mut features = u64::from(config.interfaces.len() > 1) * Settings::STACKED;
     for service in &config.services {
         let sheds_requests = service.shed == Shed::Requests;
-        for spec in service.ports.iter().filter(|spec| sheds_requests && spec.is_tcp()) {
-            spec.bounds()
-                .for_each(|port| rules.turn_ports[usize::from(port / 8)] |= 1 << (port % 8));
-        }
         *rules.services.get_mut(ids.service(&service.name).index()).expect("ids are in range") =
             rules::Service {
                 actions: rules::Service::pack_actions(service.actions),
@@ -54,7 +50,12 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
             (service.inherit, Settings::INHERIT),
             (sheds_requests, Settings::TURNS),
         ];
-        features |= needs.iter().filter(|(needed, _)| *needed).map(|(_, bit)| bit).sum::<u64>();
+        let needed: u64 = needs.iter().filter(|(needed, _)| *needed).map(|(_, bit)| bit).sum();
+        features |= needed;
+        for port in service.ports.iter().filter(|spec| spec.is_tcp()).flat_map(|spec| spec.bounds())
+        {
+            rules.features[usize::from(port)] |= needed as u8;
+        }
     }
     for quota in &config.quotas {
         rules.quotas[ids.group(&quota.name).index()] = quota.limits.map(|limit| match limit {
@@ -64,7 +65,8 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
         });
     }
     let mut forest = Forest::new(&mut rules.nodes);
-    rules.source_tree = sources(config, ids, &mut forest, &mut rules.sources)?;
+    let root = sources(config, ids, &mut forest, &mut rules.sources)?;
+    rules.source_tree = forest.entrances(root);
     for (table, tcp) in rules.ports.iter_mut().zip([false, true]) {
         ports(config, ids, tcp, &mut forest, table)?;
     }

@@ -7,11 +7,11 @@ use shedder_common::{
     MAX_GROUPS, MAX_SERVICES, Tier,
     counters::{GroupCounters, ServiceCounters, TurnCounters},
     fair::{self, USAGE_SLOTS},
-    flow::Keys,
+    flow::{Keys, Trace},
     gate::{Gate, Meter},
     maps::{
-        AllServices, EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos, OPEN_SLOTS, Sample,
-        Settings, Shared, WATCH_SLOTS, Word,
+        AllServices, CROSSING_SLOTS, EXCHANGE_SLOTS, FLOW_SLOTS, GroupShared, Maps, Nanos,
+        OPEN_SLOTS, Sample, Settings, Shared, TRACE_SLOTS, WATCH_SLOTS, Word,
     },
     mptcp::{LISTENER_SLOTS, ListenerSlot},
     packet::Tuple,
@@ -30,6 +30,11 @@ pub struct NativeMaps {
     all_services: AllServices,
     group_shared: Vec<GroupShared>,
     flows: Vec<Word>,
+    traces: Vec<Trace>,
+    visits: Word,
+    crossings: Vec<Word>,
+    /// The interface that frames arrive on.
+    pub device: u32,
     watches: Vec<Word>,
     exchanges: Vec<[Word; 2]>,
     open: Vec<Word>,
@@ -57,6 +62,10 @@ impl NativeMaps {
             all_services: AllServices::default(),
             group_shared: zeroed_vec(MAX_GROUPS),
             flows: zeroed_vec(FLOW_SLOTS),
+            traces: zeroed_vec(TRACE_SLOTS),
+            visits: Word::default(),
+            crossings: zeroed_vec(CROSSING_SLOTS),
+            device: 0,
             watches: zeroed_vec(WATCH_SLOTS),
             exchanges: zeroed_vec(EXCHANGE_SLOTS),
             open: zeroed_vec(OPEN_SLOTS),
@@ -133,6 +142,22 @@ impl Maps for NativeMaps {
 
     fn flow(&self, slot: u32) -> Option<&Word> {
         self.flows.get(slot as usize)
+    }
+
+    fn trace(&self, slot: u32) -> Option<&Trace> {
+        self.traces.get(slot as usize)
+    }
+
+    fn visits(&self) -> Option<&Word> {
+        Some(&self.visits)
+    }
+
+    fn crossing(&self, slot: u32) -> Option<&Word> {
+        self.crossings.get(slot as usize)
+    }
+
+    fn device(&self) -> u32 {
+        self.device
     }
 
     fn watch(&self, slot: u32) -> Option<&Word> {

@@ -23,9 +23,7 @@ impl Ledger for NativeLedger<'_> {
     }
 
     fn content(&self, segment: &Segment) -> Content {
-        Content::read(segment.len, |at| {
-            Frame::bytes(self.frame, (segment.payload + at) as usize).copied()
-        })
+        Content::read(segment.len, |at| Frame::bytes(self.frame, (segment.payload + at) as usize))
     }
 
     fn load(&self, offset: u32, len: usize, block: &mut Block) -> Option<()> {

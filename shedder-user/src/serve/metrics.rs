@@ -141,7 +141,8 @@ impl Snapshot {
             ("signal_limit", "The reading at which a signal's pressure is 1", self.per_signal(|signal| Some(signal.limit))),
             ("signal_known", "Whether a signal can be read", self.per_signal(|signal| Some((signal.state == Health::Ok).into()))),
             ("quota_use", "What a group claimed of late over its quota", self.per_group(|tier| tier.quota_use)),
-            ("attached", "Whether the XDP program is attached", attached.collect()),
+            ("unparsed_share", "The share of recent frames whose headers could not be read", vec![(Vec::new(), status.unparsed_share)]),
+            ("attached", "Whether the program is attached", attached.collect()),
             ("paused", "Whether shedding is paused", vec![(Vec::new(), status.paused.into())]),
             ("build_info", "The version of the daemon", vec![(vec![("version", status.version.clone())], 1.0)]),
         ]

@@ -13,7 +13,7 @@ pub struct Nic {
     pub driver: Option<String>,
     pub has_lro: bool,
     pub strips_vlan_tags: bool,
-    /// Combined queues in use, and the most that there can be.
+    /// Receive queues in use, and the most that there can be.
     pub queues: Option<(u32, u32)>,
 }
 
@@ -45,7 +45,7 @@ impl Nic {
             has_lro: flags & 1 << 15 != 0,
             strips_vlan_tags: flags & 1 << 8 != 0,
             queues: query(name, GET_CHANNELS)
-                .map(|channels| (channels[7], channels[3]))
+                .map(|channels| (channels[7] + channels[4], channels[3].max(channels[0])))
                 .filter(|queues| queues.1 > 0),
         }
     }

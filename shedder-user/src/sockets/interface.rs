@@ -22,6 +22,35 @@ struct Message {
     change: u32,
 }
 
+/// What comes before the IP header of a device's packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Framing {
+    Ethernet,
+    Bare,
+    #[default]
+    Other,
+}
+
+impl Framing {
+    fn of(hardware: u16) -> Self {
+        const RAW_IP: u16 = 519;
+        const IP6_GRE: u16 = 823;
+        match hardware {
+            libc::ARPHRD_ETHER | libc::ARPHRD_LOOPBACK => Self::Ethernet,
+            libc::ARPHRD_NONE
+            | libc::ARPHRD_VOID
+            | libc::ARPHRD_PPP
+            | libc::ARPHRD_TUNNEL
+            | libc::ARPHRD_TUNNEL6
+            | libc::ARPHRD_SIT
+            | libc::ARPHRD_IPGRE
+            | RAW_IP
+            | IP6_GRE => Self::Bare,
+            _ => Self::Other,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Interface {
     pub index: u32,
@@ -29,8 +58,10 @@ pub struct Interface {
     pub alternative_names: Vec<String>,
     /// The kind of a virtual device, such as `veth`.
     pub kind: Option<String>,
-    /// Whether its frames start with an Ethernet header.
-    pub is_ethernet: bool,
+    pub framing: Framing,
+    /// The index of the bond or bridge that it is part of.
+    pub master: Option<u32>,
+    pub received_packets: u64,
     pub is_loopback: bool,
     pub is_up: bool,
     pub mtu: u32,
@@ -59,7 +90,7 @@ impl Interface {
         let is_loopback = message.hardware == libc::ARPHRD_LOOPBACK;
         let mut interface = Self {
             index: message.index,
-            is_ethernet: is_loopback || message.hardware == libc::ARPHRD_ETHER,
+            framing: Framing::of(message.hardware),
             is_loopback,
             is_up: message.flags & libc::IFF_UP as u32 != 0,
             ..Self::default()
@@ -70,6 +101,10 @@ impl Interface {
             match kind {
                 libc::IFLA_IFNAME => interface.name = text(value),
                 libc::IFLA_MTU => interface.mtu = number(value),
+                libc::IFLA_MASTER => interface.master = Some(number(value)),
+                libc::IFLA_STATS64 => {
+                    interface.received_packets = split(value).map_or(0, |it| it.0)
+                }
                 libc::IFLA_NUM_RX_QUEUES => interface.receive_queues = number(value),
                 libc::IFLA_LINKINFO => interface.kind = nested(libc::IFLA_INFO_KIND).map(text),
                 libc::IFLA_PROP_LIST => {
@@ -108,6 +143,17 @@ pub fn list() -> io::Result<Vec<Interface>> {
         },
     )?;
     Ok(found)
+}
+
+/// One of them.
+pub fn get(index: u32) -> Option<Interface> {
+    let (mut found, request) = (None, Message { index, ..Message::zeroed() });
+    let keep = |body: &[u8]| found = Interface::parse(body);
+    Netlink::open(None)
+        .ok()?
+        .request(libc::RTM_GETLINK, 0, bytemuck::bytes_of(&request), keep)
+        .ok()?;
+    found
 }
 
 /// Becomes readable when an interface appears, changes or goes.

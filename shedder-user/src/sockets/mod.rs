@@ -1,6 +1,7 @@
 //! Asking the kernel about sockets and interfaces.
 
 mod diag;
+pub mod drivers;
 pub mod ethtool;
 pub mod interface;
 mod listeners;

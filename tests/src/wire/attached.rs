@@ -1,6 +1,7 @@
-//! Finding the XDP program on an interface, and its pinned link.
+//! Finding the program on an interface, and its pinned link.
 
 use anyhow::{Context, Result};
+use aya::programs::{SchedClassifier, TcAttachType};
 use shedder::sockets::interface;
 
 use crate::host::Host;
@@ -11,8 +12,12 @@ pub fn attached_program(host: &Host, name: &str) -> Result<Option<u32>> {
     Ok(found.context("no such interface")?.xdp.map(|xdp| xdp.program))
 }
 
+/// That program, or else the first at tcx ingress.
 pub fn open_attached_program(host: &Host, name: &str) -> Result<aya::programs::ProgramFd> {
-    let id = attached_program(host, name)?.context("no XDP program is attached")?;
+    let Some(id) = attached_program(host, name)? else {
+        let (_, all) = host.enter(|| SchedClassifier::query_tcx(name, TcAttachType::Ingress))?;
+        return Ok(all.first().context("no program is attached")?.fd()?);
+    };
     let info = aya::programs::loaded_programs().flatten().find(|info| info.id() == id);
     Ok(info.context("the program has gone")?.fd()?)
 }

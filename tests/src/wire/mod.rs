@@ -1,6 +1,7 @@
 //! Single connections and raw frames between test hosts.
 
 mod attached;
+mod tun;
 
 use std::{
     io::{self, Read, Write},
@@ -15,6 +16,7 @@ pub use attached::{attached_program, open_attached_program, pinned_link_id};
 use shedder::sockets::interface;
 use shedder_common::{Tier, socket::stamp};
 use socket2::{Domain, Socket, Type};
+pub use tun::with_tunnel;
 
 use crate::{
     frame::Frame,
@@ -25,6 +27,16 @@ use crate::{
 pub const XDP_DROP: u32 = 1;
 pub const XDP_PASS: u32 = 2;
 pub const XDP_TX: u32 = 3;
+
+/// The XDP action that a tc action of shedder's stands for.
+pub fn as_xdp_action(tc: u32) -> u32 {
+    match tc as i32 {
+        -1 => XDP_PASS,
+        2 => XDP_DROP,
+        7 => XDP_TX,
+        other => panic!("tc action {other}"),
+    }
+}
 
 /// A TCP socket on the calling thread's host, ready to connect to `target`.
 pub fn socket(target: SocketAddr, from: Option<IpAddr>, mark: Option<Tier>) -> io::Result<Socket> {

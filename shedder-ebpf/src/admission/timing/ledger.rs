@@ -10,8 +10,8 @@ use shedder_common::{
     },
 };
 
-use super::skb::{SkbFrame, read_content};
-use crate::{maps, packed::unpack};
+use super::skb::{read_content, read_segment};
+use crate::maps;
 
 struct SkbLedger(*mut __sk_buff);
 
@@ -51,8 +51,8 @@ fn side_of(bits: u32) -> Side {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub fn note_turn(skb: *mut __sk_buff, headers: u64, is_server: u32) -> u32 {
-    let (frame, side) = (SkbFrame::new(skb), side_of(is_server));
-    Segment::read(&frame, frame.len(), &unpack(headers), side)
+    let side = side_of(is_server);
+    read_segment(skb, headers, side)
         .and_then(|segment| ledger::note(&SkbLedger(skb), &maps::settings().keys, side, &segment))
         .is_some()
         .into()

@@ -12,14 +12,14 @@ use aya_ebpf::{
 use shedder_common::{
     opaque,
     packet::{Frame, Headers},
-    timing::{self, Scope, Segment, Side},
+    timing::{self, Scope, Side},
 };
 
 use self::{
     maps::Kernel,
-    skb::{SkbDetails, SkbFrame},
+    skb::{SkbDetails, read_segment},
 };
-use crate::packed::{pack, unpack};
+use crate::{frame::Linear, packed::pack, tc::Tc};
 
 #[classifier]
 #[inline(always)]
@@ -46,10 +46,10 @@ fn shedder_local(context: TcContext) -> i32 {
 /// `senders` are those whose packets come this way.
 #[inline(always)]
 fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
-    let frame = SkbFrame::new(skb);
+    let frame = Linear::new(Tc(skb));
     let headers = Headers::locate(&frame).ok().filter(|headers| headers.tcp)?;
     // Or the compiler would mask before swapping bytes, after which older verifiers know no bounds.
-    let ports = opaque(u32::from_be_bytes(*frame.bytes(headers.transport)?) as usize);
+    let ports = opaque(u32::from_be_bytes(frame.bytes(headers.transport)?) as usize);
     let rules = crate::maps::rules()?;
     let port = |side: Side| (if side == Side::Client { ports } else { ports >> 16 }) as u16;
     let side = senders.iter().find(|side| timing::is_of_interest(rules, port(**side), scope))?;
@@ -80,8 +80,7 @@ fn time_server(skb: *mut __sk_buff, headers: u64, only_observed: u32) -> u32 {
 
 #[inline(always)]
 fn time(skb: *mut __sk_buff, headers: u64, only_observed: u32, side: Side) -> Option<()> {
-    let frame = SkbFrame::new(skb);
-    let segment = Segment::read(&frame, frame.len(), &unpack(headers), side)?;
+    let segment = read_segment(skb, headers, side)?;
     let scope = if only_observed == 0 { Scope::ProtectedAndObserved } else { Scope::Observed };
     timing::observe(&Kernel, scope, side, &segment, &SkbDetails { skb, headers })
 }

@@ -1,67 +1,17 @@
-//! Reading a socket buffer in the forms that the verifier accepts.
-
-use core::mem::offset_of;
+//! What the timing programs read of a socket buffer beyond its headers.
 
 use aya_ebpf::{bindings::__sk_buff, helpers::bpf_skb_load_bytes};
 use shedder_common::{
     mptcp::Mptcp,
-    opaque,
-    packet::Frame,
-    timing::{Content, Details, Segment},
+    timing::{Content, Details, Segment, Side},
 };
 
-use crate::packed::unpack;
+use crate::{frame::Linear, hook::Hook, packed::unpack, tc::Tc};
 
-/// The linear part of a buffer, which has the headers.
-pub struct SkbFrame {
-    skb: *mut __sk_buff,
-    start: usize,
-    end: usize,
-}
-
-impl SkbFrame {
-    #[inline(always)]
-    pub fn new(skb: *mut __sk_buff) -> Self {
-        let (start, end): (usize, usize);
-        // SAFETY: the kernel passes a valid context. The verifier turns these two 32-bit loads into
-        // pointers, which the compiler must not then treat as 32-bit numbers.
-        unsafe {
-            core::arch::asm!(
-                "{start} = *(u32 *)({skb} + {data})",
-                "{end} = *(u32 *)({skb} + {data_end})",
-                skb = in(reg) skb,
-                data = const offset_of!(__sk_buff, data),
-                data_end = const offset_of!(__sk_buff, data_end),
-                start = out(reg) start,
-                end = lateout(reg) end,
-                options(pure, readonly, nostack),
-            );
-        }
-        Self { skb, start, end }
-    }
-
-    #[inline(always)]
-    pub fn len(&self) -> u32 {
-        // SAFETY: the context is valid.
-        unsafe { (*self.skb).len }
-    }
-}
-
-impl Frame for SkbFrame {
-    #[inline(always)]
-    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
-        let at = self.start + offset;
-        // SAFETY: no frame is at address zero, and the bytes are checked to lie within it.
-        unsafe {
-            core::hint::assert_unchecked(at != 0);
-            if opaque(at + N) > self.end { None } else { Some(&*(at as *const [u8; N])) }
-        }
-    }
-
-    #[inline(always)]
-    fn reaches(&self, len: usize) -> bool {
-        self.len() as usize >= len
-    }
+/// `headers` are packed.
+#[inline(always)]
+pub fn read_segment(skb: *mut __sk_buff, headers: u64, side: Side) -> Option<Segment> {
+    Segment::read(&Linear::new(Tc(skb)), Tc(skb).len() as u32, &unpack(headers), side)
 }
 
 pub struct SkbDetails {
@@ -109,5 +59,5 @@ fn load<const N: usize>(skb: *mut __sk_buff, offset: u32) -> Option<[u8; N]> {
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn read_option(skb: *mut __sk_buff, headers: u64) -> u32 {
-    Mptcp::read(&SkbFrame::new(skb), unpack(headers).transport).0
+    Mptcp::read(&Linear::new(Tc(skb)), unpack(headers).transport).0
 }

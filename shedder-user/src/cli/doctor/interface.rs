@@ -3,45 +3,17 @@
 use anyhow::Result;
 use shedder_common::rules::Action;
 
-use super::findings::{Findings, cause_and_fix};
+use super::findings::Findings;
 use crate::{
     config::Config,
-    datapath,
-    sockets::{ethtool::Nic, interface},
+    datapath::{Link, rivals},
+    sockets::{
+        drivers,
+        ethtool::Nic,
+        interface::{self, Framing, Interface},
+    },
     text,
 };
-
-/// Drivers that have had native XDP since Linux 6.1 or before.
-const NATIVE_DRIVERS: [&str; 24] = [
-    "atlantic",
-    "bnxt_en",
-    "bonding",
-    "ena",
-    "enetc",
-    "fsl_dpaa2_eth",
-    "hv_netvsc",
-    "i40e",
-    "ice",
-    "igb",
-    "igc",
-    "ixgbe",
-    "ixgbevf",
-    "mana",
-    "mlx4_en",
-    "mlx5_core",
-    "mvneta",
-    "mvpp2",
-    "nfp",
-    "qede",
-    "sfc",
-    "tun",
-    "veth",
-    "virtio_net",
-];
-/// Of those and later ones, the ones that need half of their queues left free.
-const NEED_SPARE_QUEUES: [&str; 2] = ["ena", "gve"];
-/// Beyond this a frame does not fit the one page that many drivers allow XDP.
-const PAGE_MTU: u32 = 3498;
 
 pub fn examine(findings: &mut Findings, name: &str, config: Option<&Config>) -> Result<()> {
     let present = interface::list()?;
@@ -51,96 +23,69 @@ pub fn examine(findings: &mut Findings, name: &str, config: Option<&Config>) -> 
         findings.fail(name, "there is no such interface", &fix);
         return Ok(());
     };
-    if !found.is_ethernet {
-        findings.fail(
-            name,
-            "its packets have no Ethernet header",
-            "use the Ethernet interface that the traffic arrives on",
-        );
+    if found.framing == Framing::Other {
+        let fix = "use an Ethernet interface, or one that carries bare IP";
+        findings.fail(name, "it has a link header that shedder does not read", fix);
         return Ok(());
     }
     if !found.is_up {
         findings.warn(name, "it is down", &format!("ip link set {name} up"));
     }
-    match found.xdp.map(|other| (datapath::is_ours(other), other)) {
-        None => findings.ok(name, "no other XDP program is attached"),
-        Some((true, ours)) => {
-            findings.ok(name, &format!("shedder's XDP program is attached, in {} mode", ours.mode))
+    let driver = Nic::describe(&found.name).driver.unwrap_or_else(|| "unknown".into());
+    let no_native = if let Some(own) = rivals::own_program(found) {
+        findings.ok(name, &format!("{own} is attached"));
+        if found.xdp.is_none() {
+            return Ok(());
         }
-        Some((false, other)) => {
-            let conflict = datapath::explain_conflict(name, other);
-            let (cause, fix) = cause_and_fix(&conflict, "remove it");
-            findings.fail(name, cause, fix);
-        }
+        None
+    } else if let Some(other) = rivals::xdp_program(found) {
+        Some(format!("it has {other}"))
+    } else if found.framing == Framing::Bare {
+        Some("its packets have no Ethernet header".into())
+    } else {
+        (!drivers::has_native_xdp(&driver))
+            .then(|| format!("the driver {driver} is not known to have native XDP"))
+    };
+    if let Some(why) = no_native {
+        findings.ok(name, &format!("{why}, so expect tc mode"));
+        return Ok(());
     }
 
-    let nic = Nic::describe(&found.name);
-    let driver = nic.driver.as_deref().unwrap_or("unknown");
-    if NATIVE_DRIVERS.contains(&driver) || NEED_SPARE_QUEUES.contains(&driver) {
-        findings.ok(name, &format!("the driver {driver} has native XDP"));
-    } else {
-        let found = format!(
-            "the driver {driver} is not known to have native XDP, so the mode may be generic"
-        );
-        findings.warn(
-            name,
-            &found,
-            "nothing, unless floods must be cheap; then use the physical interface under it",
-        );
-    }
-    if found.mtu > PAGE_MTU {
-        let fix = format!("if it falls back to generic mode, `ip link set {name} mtu {PAGE_MTU}`");
-        findings.warn(
-            name,
-            &format!("the MTU of {} needs multi-buffer XDP in the driver", found.mtu),
-            &fix,
-        );
-    } else {
-        findings.ok(name, &format!("MTU {}", found.mtu));
-    }
-    match nic.queues {
-        Some((used, most)) if NEED_SPARE_QUEUES.contains(&driver) && used * 2 > most => {
-            let found = format!("{used} of {most} queues are in use, and XDP needs half of them");
-            findings.warn(name, &found, &format!("ethtool -L {name} combined {}", most / 2));
+    findings.ok(name, &format!("the driver {driver} has native XDP"));
+    // A bond does XDP in its members' drivers.
+    let members = present.iter().filter(|it| driver == "bonding" && it.master == Some(found.index));
+    let mut devices: Vec<_> = members.collect();
+    devices.extend(devices.is_empty().then_some(found));
+    for device in devices.iter().filter(|_| found.xdp.is_none()) {
+        for obstacle in drivers::obstacles(device) {
+            let fix = format!("`{}`, or leave it to tc mode", obstacle.fix);
+            findings.warn(&device.name, &obstacle.found, &fix);
         }
-        queues => findings.ok(
-            name,
-            &format!("receive queues: {}", queues.map_or(found.receive_queues, |queues| queues.0)),
-        ),
     }
-    if nic.has_lro {
-        findings.warn(
-            name,
-            "LRO is on, which most drivers cannot combine with XDP",
-            &format!("ethtool -K {name} lro off"),
-        );
+    if driver == "veth" {
+        findings.warn(name, Link::SLOWS_PEER, "use --mode tc");
     }
-
-    let replies = config.is_none_or(|config| {
-        config.services.iter().any(|service| service.actions != [Action::Drop; 4])
-    });
-    let has_vlans = present.iter().any(|other| other.kind.as_deref() == Some("vlan"));
-    if replies && driver == "veth" {
-        findings.warn(
-            name,
-            "replies (reset, http-503) vanish unless this veth's peer has GRO on",
-            "ethtool -K PEER gro on",
-        );
-    } else if replies && has_vlans && nic.strips_vlan_tags {
-        findings.warn(
-            name,
-            "the NIC strips VLAN tags, so replies would leave untagged",
-            &format!("ethtool -K {name} rxvlan off"),
-        );
-    } else {
-        findings.ok(
-            name,
-            if replies {
-                "nothing is known to keep replies from being sent"
-            } else {
-                "no service sends replies"
-            },
-        );
+    if config.is_none_or(|it| it.services.iter().any(|it| it.actions != [Action::Drop; 4])) {
+        let has_vlans = present.iter().any(|other| other.kind.as_deref() == Some("vlan"));
+        devices.iter().for_each(|device| examine_replies(findings, device, has_vlans));
     }
     Ok(())
+}
+
+/// What would keep XDP's replies from arriving.
+fn examine_replies(
+    findings: &mut Findings,
+    Interface { name, kind, .. }: &Interface,
+    has_vlans: bool,
+) {
+    if kind.as_deref() == Some("veth") {
+        let found =
+            "in native mode, replies (reset, http-503) vanish unless this veth's peer has GRO on";
+        findings.warn(name, found, "ethtool -K PEER gro on, or use --mode tc");
+    } else if has_vlans && Nic::describe(name).strips_vlan_tags {
+        let found = "the NIC strips VLAN tags, so in native mode replies would leave untagged";
+        findings.warn(name, found, &format!("ethtool -K {name} rxvlan off, or use --mode tc"));
+    } else {
+        findings.ok(name, "nothing is known to keep replies from being sent");
+    }
 }

@@ -2,29 +2,25 @@
 
 use super::findings::Findings;
 use crate::{
-    datapath::{self, Program},
+    config::Mode,
+    datapath::{self, Loaded, Program, VERIFIER_LIMIT},
     privileges::{self, Capability},
 };
 
 pub fn examine(findings: &mut Findings) {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let version: Vec<u32> =
-        release.split(['.', '-']).take(2).filter_map(|part| part.parse().ok()).collect();
-    if version[..] >= [6, 1][..] {
-        findings.ok("kernel", &format!("Linux {release}"));
-    } else {
-        findings.fail("kernel", &format!("Linux {release} is too old"), "boot Linux 6.1 or later");
-    }
+    // Distributions backport what is needed, so only loading the programs can tell.
+    findings.ok("kernel", &format!("Linux {release}"));
 
     let missing = privileges::missing(&privileges::TO_LOAD);
     if missing.is_empty() {
         findings.ok("capabilities", "CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON are held");
-        match Program::load(None) {
-            Ok(_) => findings.ok("XDP program", "the kernel accepts it"),
+        match Program::load(Mode::Auto, Vec::new()) {
+            Ok(Loaded { program, .. }) => examine_programs(findings, program),
             Err(error) => findings.fail(
-                "XDP program",
+                "admission program",
                 &error.root_cause().to_string(),
-                "use a kernel with BPF and its JIT enabled",
+                "use Linux 6.1 or later, or a kernel with its BPF features, with the JIT enabled",
             ),
         }
     } else {
@@ -48,6 +44,22 @@ pub fn examine(findings: &mut Findings) {
             "bpffs",
             "not mounted, which matters only for --pin",
             "mount -t bpf bpf /sys/fs/bpf",
+        );
+    }
+}
+
+fn examine_programs(findings: &mut Findings, mut program: Program) {
+    let timing = program.load_timing();
+    let most = program.verified_instructions().into_iter().map(|(_, count)| count).max();
+    let verified =
+        most.map(|most| format!(", verifying {most} of at most {VERIFIER_LIMIT} instructions"));
+    findings
+        .ok("admission program", &format!("the kernel accepts it{}", verified.unwrap_or_default()));
+    if let Err(error) = timing {
+        findings.warn(
+            "timing program",
+            &error.root_cause().to_string(),
+            "use Linux 6.1 or later, or `slowdown` and `latency` are unknown",
         );
     }
 }

@@ -144,6 +144,7 @@ pub struct Control {
     recalled: Vec<(ServiceId, Memory)>,
     punctuality: Punctuality,
     enforced_at: Duration,
+    pulsed_at: Duration,
 }
 
 impl Control {
@@ -157,6 +158,7 @@ impl Control {
             recalled: Vec::new(),
             punctuality: Punctuality::default(),
             enforced_at: Duration::ZERO,
+            pulsed_at: Duration::ZERO,
         }
     }
 
@@ -180,8 +182,12 @@ impl Control {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
-            if clock::now() >= self.enforced_at + LONGEST_SLEEP {
+            let now = clock::now();
+            if now >= self.enforced_at + LONGEST_SLEEP {
                 self.enforce();
+            }
+            if now >= self.pulsed_at + LONGEST_SLEEP && self.outlets.gates.pulse().is_ok() {
+                self.pulsed_at = now;
             }
         }
     }

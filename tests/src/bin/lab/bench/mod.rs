@@ -3,6 +3,7 @@
 mod control;
 mod daemon;
 mod figures;
+mod hooks;
 mod overload;
 mod packet;
 mod plot;
@@ -25,8 +26,10 @@ pub const CONFIG: &str = "trust-dscp = [\"192.0.2.0/24\", \"198.51.100.0/24\"]\n
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Which {
-    /// The cost of a packet in the XDP program, beside xdp-filter
+    /// The cost of a packet at XDP and at tc, beside xdp-filter
     Packet,
+    /// A SYN flood and a bulk transfer over veth in each mode, beside nftables and xdp-filter
+    Hooks,
     /// Goodput against load, beside nftables and HAProxy
     Overload,
     /// The adaptive law with other servers, changing costs, neighbours and floods
@@ -48,12 +51,15 @@ enum Which {
 #[derive(clap::Args)]
 pub struct Bench {
     which: Which,
-    /// Rounds of each measurement [default: 15 for packet, 7 for timing, 5 for refuse and replay, else 3]
+    /// Rounds of each measurement [default: 15 for packet, 7 for hooks and timing, 5 for refuse and replay, else 3]
     #[arg(long)]
     rounds: Option<usize>,
     /// Only the rows whose name contains this
     #[arg(long, default_value = "")]
     only: String,
+    /// Run shedder in tc mode
+    #[arg(long)]
+    tc: bool,
     /// Where to write plots
     #[arg(long, default_value = "target")]
     plots: PathBuf,
@@ -64,8 +70,10 @@ pub struct Bench {
 impl Bench {
     pub fn run(self) -> Result<()> {
         let (steal, rounds) = (Steal::start()?, self.rounds.unwrap_or(3));
+        lab::daemon::AT_TC.store(self.tc, std::sync::atomic::Ordering::Relaxed);
         match self.which {
             Which::Packet => packet::run(self.rounds.unwrap_or(15)),
+            Which::Hooks => hooks::run(self.rounds.unwrap_or(7)),
             Which::Overload => overload::run(rounds, &self.only, &self.plots),
             Which::Control => control::run(rounds, &self.only),
             Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),

@@ -6,20 +6,20 @@ use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf,
     maps::ProgramArray,
-    programs::{ProgramFd, Xdp},
+    programs::{Program, ProgramFd},
 };
 use lab::{
     daemon::{Daemon, NO_SIGNALS},
     frame::Frame,
     host::{NIC, Pair, Side},
-    wire::{XDP_DROP as DROP, XDP_PASS as PASS, open_attached_program},
+    wire::{XDP_DROP as DROP, XDP_PASS as PASS, as_xdp_action, open_attached_program},
 };
 use shedder::datapath::test_run;
 use shedder_common::{Tier, packet::ACK};
 
 use super::{Figures, PORT, interleave, print_header, print_row};
 
-const REPEAT: u32 = 1_000_000;
+const REPEAT: u32 = 500_000;
 const REQUESTS: &str = "shed = 'requests'";
 
 /// `services` services and `groups` quota groups, with `prefixes` prefixes in all. The client is
@@ -58,20 +58,65 @@ fn config(services: usize, groups: usize, prefixes: usize, extra: &str) -> Resul
     Ok(config + &quotas)
 }
 
+/// A helper can call only a program of its own kind.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Xdp,
+    XdpFrags,
+    Tc,
+}
+
+/// For each kind, the helper that varies a SYN and its map.
+const HELPERS: [(&str, &str); 3] =
+    [("vary", "NEXT"), ("vary_frags", "NEXT_FRAGS"), ("vary_tc", "NEXT_TC")];
+
+#[derive(Clone, Copy)]
+enum Packet {
+    Established,
+    RepeatedSyn,
+    NewSyn,
+}
+
+impl Packet {
+    const ALL: [Self; 3] = [Self::Established, Self::RepeatedSyn, Self::NewSyn];
+}
+
 struct Subject {
     name: &'static str,
     program: ProgramFd,
-    has_frags: bool,
+    kind: Kind,
     _keep: Option<(Pair, Option<Daemon>)>,
 }
 
 impl Subject {
     fn shedder(name: &'static str, config: &str) -> Result<Self> {
-        let pair = Pair::new()?;
-        let daemon = Daemon::start(&pair.server, config, &[])?;
+        Self::shedder_as(Kind::XdpFrags, name, config)
+    }
+
+    fn shedder_as(kind: Kind, name: &'static str, config: &str) -> Result<Self> {
+        let (pair, mode) = (Pair::new()?, if kind == Kind::Tc { "tc" } else { "native" });
+        let daemon = Daemon::start(&pair.server, config, &["--mode", mode])?;
         daemon.keep(Tier::P0)?;
         let program = open_attached_program(&pair.server, NIC)?;
-        Ok(Self { name, program, has_frags: true, _keep: Some((pair, Some(daemon))) })
+        Ok(Self { name, program, kind, _keep: Some((pair, Some(daemon))) })
+    }
+
+    /// `vary` calls this subject.
+    fn nanos(&self, vary: &ProgramFd, v6: bool, packet: Packet) -> Result<f64> {
+        let syn = Frame::syn(v6, PORT).marked(Tier::P1);
+        // xdp-filter drops all that goes to its port, so its established packet goes to another.
+        let mut established = syn.then(ACK, 5000, 1, &[0; 100]);
+        established.to.set_port(PORT + u16::from(self.kind == Kind::Xdp));
+        let refusal = if self._keep.is_none() { PASS } else { DROP };
+        let (program, frame, action) = match packet {
+            Packet::Established => (&self.program, established, PASS),
+            Packet::RepeatedSyn => (&self.program, syn, refusal),
+            Packet::NewSyn => (vary, syn, refusal),
+        };
+        let run = test_run(program, &frame.bytes(), &mut [], REPEAT)?;
+        let got = if self.kind == Kind::Tc { as_xdp_action(run.action) } else { run.action };
+        ensure!(got == action, "{} gave action {got} rather than {action}", self.name);
+        Ok(run.mean_time.as_nanos() as f64)
     }
 
     fn xdp_filter() -> Result<Self> {
@@ -84,26 +129,36 @@ impl Subject {
         Ok(Self {
             name: "`xdp-filter`, one port rule",
             program,
-            has_frags: false,
+            kind: Kind::Xdp,
             _keep: Some((pair, None)),
         })
     }
 }
 
 fn load(helpers: &mut Ebpf, name: &str) -> Result<ProgramFd> {
-    let program: &mut Xdp = helpers.program_mut(name).context("no such program")?.try_into()?;
-    program.load()?;
+    let program = helpers.program_mut(name).context("no such program")?;
+    match program {
+        Program::Xdp(program) => program.load()?,
+        Program::SchedClassifier(program) => program.load()?,
+        _ => unreachable!("the helpers are of those kinds"),
+    }
     Ok(program.fd()?.try_clone()?)
 }
 
 pub fn run(rounds: usize) -> Result<()> {
     let mut helpers = Ebpf::load(shedder::datapath::FLOOR)?;
-    let vary = [load(&mut helpers, "vary")?, load(&mut helpers, "vary_frags")?];
+    let vary =
+        HELPERS.iter().map(|(name, _)| load(&mut helpers, name)).collect::<Result<Vec<_>>>()?;
+    let beside = |keys: &str| {
+        Ok::<_, anyhow::Error>(
+            config(1, 0, 2, "")? + &format!("[[service]]\nname = 'b'\nports = [1]\n{keys}"),
+        )
+    };
     let subjects = [
         Subject {
             name: "a program that only passes",
             program: load(&mut helpers, "floor")?,
-            has_frags: false,
+            kind: Kind::Xdp,
             _keep: None,
         },
         Subject::xdp_filter()?,
@@ -111,53 +166,35 @@ pub fn run(rounds: usize) -> Result<()> {
         Subject::shedder("64 services, 4,096 prefixes", &config(64, 0, 4096, "")?)?,
         Subject::shedder("one quota group", &config(1, 1, 4, "")?)?,
         Subject::shedder("256 groups, 4,096 prefixes", &config(1, 256, 4096, "")?)?,
-        Subject::shedder(
-            "with `http-503` for another tier",
-            &config(1, 0, 2, "action = { P3 = \"http-503\" }")?,
-        )?,
+        Subject::shedder("another service has `http-503`", &beside("action = 'http-503'")?)?,
         Subject::shedder("with `shed = \"requests\"`", &config(1, 0, 2, REQUESTS)?)?,
-        Subject::shedder(
-            "with that on another port",
-            &(config(1, 0, 2, "")? + &format!("[[service]]\nname = 'b'\nports = [1]\n{REQUESTS}")),
-        )?,
+        Subject::shedder("another service has that", &beside(REQUESTS)?)?,
+        Subject {
+            name: "tc: a program that only hands on",
+            program: load(&mut helpers, "floor_tc")?,
+            kind: Kind::Tc,
+            _keep: None,
+        },
+        Subject::shedder_as(Kind::Tc, "tc: shedder", &config(1, 0, 2, "")?)?,
     ];
     Side::Server.pin_thread()?;
 
-    let runs = interleave(rounds, &subjects, |subject, _| {
-        let next = helpers
-            .map_mut(if subject.has_frags { "NEXT_FRAGS" } else { "NEXT" })
-            .context("no map")?;
-        ProgramArray::try_from(next)?.set(0, &subject.program, 0)?;
-        let is_floor = subject._keep.is_none();
-        let mut nanos = Vec::new();
-        for v6 in [false, true] {
-            let syn = Frame::syn(v6, PORT).marked(Tier::P1);
-            // xdp-filter drops all that goes to its port, so its established packet goes to another.
-            let mut established = syn.then(ACK, 5000, 1, &[0; 100]);
-            established.to.set_port(if subject.has_frags { PORT } else { PORT + 1 });
-            let refusal = if is_floor { PASS } else { DROP };
-            let new = &vary[usize::from(subject.has_frags)];
-            for (program, frame, action) in [
-                (&subject.program, &established, PASS),
-                (&subject.program, &syn, refusal),
-                (new, &syn, refusal),
-            ] {
-                let run = test_run(program, &frame.bytes(), &mut [], REPEAT)?;
-                let (got, time) = (run.action, run.mean_time);
-                ensure!(got == action, "{} gave action {got} rather than {action}", subject.name);
-                nanos.push(time.as_nanos() as f64);
-            }
-        }
-        Ok(nanos)
-    })?;
+    // Column by column, so that a subject and its peer run within a moment of each other.
+    let mut columns = Vec::new();
+    for (v6, kind) in [false, true].into_iter().flat_map(|v6| Packet::ALL.map(|kind| (v6, kind))) {
+        columns.push(interleave(rounds, &subjects, |subject, _| {
+            let next = helpers.map_mut(HELPERS[subject.kind as usize].1).context("no map")?;
+            ProgramArray::try_from(next)?.set(0, &subject.program, 0)?;
+            subject.nanos(&vary[subject.kind as usize], v6, kind)
+        })?);
+    }
+    for [_, repeated, new] in columns.as_chunks_mut().0 {
+        // What the helper that varies the SYN adds to a program that does nothing.
+        let overhead =
+            Figures::of(&new[0], |it| *it).median() - Figures::of(&repeated[0], |it| *it).median();
+        new.iter_mut().flatten().for_each(|nanos| *nanos -= overhead);
+    }
 
-    // What the helper that varies the SYN adds to a program that does nothing.
-    let overhead = |column: usize| match column % 3 {
-        2 => Figures::of(&runs[0], |run| run[column] - run[column - 1]).median(),
-        _ => 0.0,
-    };
-    let figures =
-        |runs: &[Vec<f64>], column: usize| Figures::of(runs, |run| run[column] - overhead(column));
     println!("Nanoseconds per packet: median (worst), and the ratio to xdp-filter.");
     print_header(&[
         "program",
@@ -168,12 +205,14 @@ pub fn run(rounds: usize) -> Result<()> {
         "IPv6 SYN, repeated",
         "IPv6 SYN, each new",
     ]);
-    for (subject, own) in subjects.iter().zip(&runs) {
-        let cell = |column| {
-            let (own, peer) = (figures(own, column), figures(&runs[1], column));
-            format!("{} {:.2}×", own.and_highest(0), own.median() / peer.median())
+    for (index, subject) in subjects.iter().enumerate() {
+        let cell = |column: &Vec<Vec<f64>>| {
+            let pairs: Vec<_> = column[index].iter().zip(&column[1]).collect();
+            let (own, ratio) =
+                (Figures::of(&pairs, |it| *it.0), Figures::of(&pairs, |it| it.0 / it.1));
+            format!("{} {:.2}×", own.and_highest(0), ratio.median())
         };
-        print_row(&[vec![subject.name.into()], (0..6).map(cell).collect()].concat());
+        print_row(&[vec![subject.name.into()], columns.iter().map(cell).collect()].concat());
     }
     Ok(())
 }

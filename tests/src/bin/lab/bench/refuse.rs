@@ -67,7 +67,7 @@ fn receive_threads(name: &str) -> Result<Vec<u32>> {
 }
 
 /// Gives an interface a kernel thread to receive in, on one side's CPU, and returns its id.
-fn receive_in_thread(host: &Host, name: &str, side: Side) -> Result<u32> {
+pub(super) fn receive_in_thread(host: &Host, name: &str, side: Side) -> Result<u32> {
     let earlier = receive_threads(name)?;
     // A veth uses that thread only for packets that could be merged, which TSO rules out.
     host.sh(&format!(

@@ -1,0 +1,139 @@
+//! Socket buffers at tc.
+
+use core::{ffi::c_void, mem::offset_of};
+
+use aya_ebpf::{
+    bindings::{
+        __sk_buff, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, TC_ACT_SHOT, TC_ACT_UNSPEC,
+        bpf_hdr_start_off::BPF_HDR_START_NET,
+    },
+    helpers::{
+        bpf_l4_csum_replace, bpf_redirect, bpf_skb_change_tail, bpf_skb_load_bytes,
+        bpf_skb_load_bytes_relative, bpf_skb_store_bytes,
+    },
+};
+use shedder_common::{
+    mark::IpStart,
+    packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Network},
+    reply::{Buffer, Written},
+};
+
+use crate::hook::{Hook, Place, bounds_at, bytes_of, within};
+
+/// In every network namespace.
+const LOOPBACK: u32 = 1;
+
+/// The context that the kernel passed, which is valid for the whole run.
+#[derive(Clone, Copy)]
+pub struct Tc(pub *mut __sk_buff);
+
+crate::steps::calls!(Tc, __sk_buff, tc_send, tc_join, tc_mptcp);
+
+impl Place for Tc {
+    #[inline(always)]
+    fn context(self) -> *mut c_void {
+        self.0.cast()
+    }
+
+    #[inline(always)]
+    fn device(self) -> u32 {
+        // SAFETY: the context is valid.
+        unsafe { (*self.0).ifindex }
+    }
+}
+
+impl Hook for Tc {
+    /// On to the next program or filter.
+    const PASS: u32 = TC_ACT_UNSPEC as u32;
+    const DROP: u32 = TC_ACT_SHOT as u32;
+    const MAY_BE_LEFT: bool = true;
+
+    #[inline(always)]
+    fn bounds(self) -> (usize, usize) {
+        bounds_at::<{ offset_of!(__sk_buff, data) }, { offset_of!(__sk_buff, data_end) }>(
+            self.context(),
+        )
+    }
+
+    #[inline(always)]
+    fn len(self) -> usize {
+        // SAFETY: the context is valid.
+        unsafe { (*self.0).len as usize }
+    }
+
+    #[inline(always)]
+    fn bare_network(self) -> Option<Network> {
+        let (start, end) = self.bounds();
+        // SAFETY: the byte lies within the frame, and the context is valid.
+        let ([first], protocol) = unsafe { (*within((start, end), 0)?, (*self.0).protocol) };
+        let v6 = match (first >> 4, u16::from_be(protocol as u16)) {
+            (4, ETHERTYPE_IPV4) => false,
+            (6, ETHERTYPE_IPV6) => true,
+            _ => return None,
+        };
+        // That may be a MAC address. Only with no link header does the whole buffer follow the IP header's start.
+        let (last, mut word) = (shedder_common::opaque(end - start) as u32 - 1, 0_u64);
+        // SAFETY: the word has room for a byte. The helper checks the offset.
+        let failed = unsafe {
+            bpf_skb_load_bytes_relative(
+                self.0.cast(),
+                last,
+                (&raw mut word).cast(),
+                1,
+                BPF_HDR_START_NET,
+            )
+        };
+        (failed == 0).then_some(Network { offset: 0, v6 })
+    }
+
+    #[inline(always)]
+    fn datagrams(self) -> u16 {
+        // SAFETY: the context is valid.
+        unsafe { (*self.0).gso_segs as u16 }.max(1)
+    }
+
+    #[inline(always)]
+    fn is_looped(self) -> bool {
+        self.device() == LOOPBACK
+    }
+
+    #[inline(always)]
+    fn load<const N: usize>(self, offset: usize, to: &mut [u8; N]) -> Option<()> {
+        // SAFETY: there is room for that many bytes. The helper checks the offset.
+        let failed = unsafe {
+            bpf_skb_load_bytes(self.0.cast(), offset as u32, to.as_mut_ptr().cast(), N as u32)
+        };
+        (failed == 0).then_some(())
+    }
+
+    /// A buffer may be shared, and may carry a sum of its bytes.
+    #[inline(always)]
+    fn in_place<const N: usize>(self, _: usize) -> Option<*mut [u8; N]> {
+        None
+    }
+
+    #[inline(always)]
+    fn store(self, offset: usize, header: &IpStart) {
+        let (len, flags) = (header.len() as u32, BPF_F_RECOMPUTE_CSUM.into());
+        // SAFETY: the pointer and length are those of `header`.
+        unsafe { bpf_skb_store_bytes(self.0, offset as u32, header.as_ptr().cast(), len, flags) };
+    }
+
+    #[inline(always)]
+    fn turn_round(self, buffer: &mut Buffer, reply: Written) -> Option<u32> {
+        // The kernel adds both sums to it, or only the pseudo-header's if it leaves the rest to the device.
+        buffer.set_checksum([0; 2]);
+        let (at, [segment, pseudo]) = (reply.checksum_at() as u32, reply.sums);
+        // SAFETY: the bytes lie within the buffer, and no pointer into the old frame is used again.
+        unsafe {
+            if bpf_skb_change_tail(self.0, reply.len as u32, 0) != 0 {
+                return None;
+            }
+            let (bytes, len) = bytes_of(buffer, reply);
+            let is_written = bpf_skb_store_bytes(self.0, 0, bytes, len, 0) == 0
+                && bpf_l4_csum_replace(self.0, at, 0, segment.into(), 0) == 0
+                && bpf_l4_csum_replace(self.0, at, 0, pseudo.into(), BPF_F_PSEUDO_HDR.into()) == 0;
+            is_written.then(|| bpf_redirect(self.device(), 0) as u32)
+        }
+    }
+}
