@@ -9,6 +9,7 @@ use crate::{
     gate::Gate,
     mptcp::ListenerSlot,
     packet::Tuple,
+    reply::Reply,
     rules::{GroupId, Rules, ServiceId},
     turns,
 };
@@ -104,6 +105,8 @@ pub trait Maps {
     fn count_turn(&self, service: ServiceId, update: impl FnOnce(&mut TurnCounters));
     fn count_group(&self, group: GroupId, update: impl FnOnce(&mut GroupCounters));
     fn count_unparsed(&self);
+    /// Keeps the reply for a verdict that says to send one.
+    fn prepare(&self, reply: Reply) -> Option<()>;
     fn report(&self, sample: Sample);
     /// Whether the host has a live TCP socket for packets with this tuple.
     fn has_connection(&self, tuple: &Tuple, v6: bool) -> bool;

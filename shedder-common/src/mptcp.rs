@@ -43,7 +43,7 @@ impl Mptcp {
             if at + 3 > end {
                 return found;
             }
-            let Some([kind, len, subtype]) = frame.bytes(transport + at) else { break };
+            let Some(&[kind, len, subtype]) = frame.bytes(transport + at) else { break };
             let len = if kind == PADDING { 1 } else { usize::from(len) };
             if kind == END || kind != PADDING && len < 2 || at + len > end {
                 return found;
@@ -55,7 +55,7 @@ impl Mptcp {
                 let is_last = subtype >> 4 == MAPPING
                     && frame
                         .bytes(transport + at)
-                        .is_some_and(|[_, _, _, flags]| flags & LAST != 0);
+                        .is_some_and(|&[_, _, _, flags]| flags & LAST != 0);
                 let option = Self(u32::from(subtype >> 4) << 8 | len as u32);
                 found = if is_last { Self::DATA_FIN } else { option };
             }

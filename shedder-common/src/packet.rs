@@ -41,8 +41,8 @@ pub(crate) const fn is_after(seq: u32, other: u32) -> bool {
 
 /// Bounds-checked access to a frame.
 pub trait Frame {
-    /// `N` bytes at `offset`, if they can be read.
-    fn bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]>;
+    /// `N` bytes at `offset`, if they can be read. They may be a copy, which the next call replaces.
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]>;
 
     /// Whether the frame had at least `len` bytes on the wire, readable or not.
     fn reaches(&self, len: usize) -> bool;
@@ -74,8 +74,8 @@ pub trait Frame {
 
 impl Frame for [u8] {
     #[inline(always)]
-    fn bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
-        self.get(offset..)?.first_chunk().copied()
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
+        self.get(offset..)?.first_chunk()
     }
 
     fn reaches(&self, len: usize) -> bool {
@@ -177,7 +177,7 @@ impl Network {
     pub fn past_ethernet(frame: &(impl Frame + ?Sized)) -> Result<Self, Skip> {
         let mut offset = 14;
         for _ in 0..3 {
-            match u16::from_be_bytes(frame.bytes(offset - 2).ok_or(Skip::Unparsed)?) {
+            match u16::from_be_bytes(*frame.bytes(offset - 2).ok_or(Skip::Unparsed)?) {
                 ETHERTYPE_IPV4 => return Ok(Self { offset, v6: false }),
                 ETHERTYPE_IPV6 => return Ok(Self { offset, v6: true }),
                 0x8100 | 0x88a8 => offset += 4,
@@ -214,12 +214,12 @@ impl Headers {
     /// does, [`Self::locate`] agrees.
     #[inline(always)]
     pub fn locate_plain_tcp(frame: &(impl Frame + ?Sized), v6: bool) -> Option<Self> {
-        let start = &frame.bytes::<54>(0)?;
+        if v6 {
+            frame.bytes::<74>(0)?;
+        }
+        let start = frame.bytes::<54>(0)?;
         let is_plain = if v6 {
-            be16(start, 12) == ETHERTYPE_IPV6
-                && start[14] >> 4 == 6
-                && start[20] == PROTOCOL_TCP
-                && frame.bytes::<20>(54).is_some()
+            be16(start, 12) == ETHERTYPE_IPV6 && start[14] >> 4 == 6 && start[20] == PROTOCOL_TCP
         } else {
             // The EtherType, version and header length; then the fragment offset and protocol.
             be32(start, 12) & 0xffff_ff00 == 0x0800_4500
@@ -236,7 +236,7 @@ impl Headers {
 
     #[inline(always)]
     fn past_ipv4(frame: &(impl Frame + ?Sized), network: Network) -> Result<Self, Skip> {
-        let ip = &frame.bytes::<20>(network.offset).ok_or(Skip::Unparsed)?;
+        let ip = frame.bytes::<20>(network.offset).ok_or(Skip::Unparsed)?;
         if !(0x45..=0x4f).contains(&ip[0]) {
             return Err(Skip::Unparsed);
         }
@@ -254,7 +254,7 @@ impl Headers {
 
     #[inline(always)]
     fn past_ipv6(frame: &(impl Frame + ?Sized), network: Network) -> Result<Self, Skip> {
-        let ip = &frame.bytes::<40>(network.offset).ok_or(Skip::Unparsed)?;
+        let ip = frame.bytes::<40>(network.offset).ok_or(Skip::Unparsed)?;
         if ip[0] >> 4 != 6 {
             return Err(Skip::Unparsed);
         }
@@ -269,7 +269,7 @@ impl Headers {
             if kind == 0 {
                 return Err(Skip::OtherProtocol);
             }
-            let extension = &frame.bytes::<8>(transport).ok_or(Skip::Unparsed)?;
+            let extension = frame.bytes::<8>(transport).ok_or(Skip::Unparsed)?;
             if next == FRAGMENT && be16(extension, 2) & 0xfff8 != 0 {
                 return Err(Skip::LaterFragment);
             }
@@ -302,23 +302,23 @@ impl Packet {
     pub fn read(frame: &(impl Frame + ?Sized), headers: &Headers) -> Option<Self> {
         let offset = headers.network.offset;
         let (source, destination, class, end) = if headers.network.v6 {
-            let ip = &frame.bytes::<40>(offset)?;
+            let ip = frame.bytes::<40>(offset)?;
             let source = Address { high: be64(ip, 8), low: be64(ip, 16) };
             let destination = Address { high: be64(ip, 24), low: be64(ip, 32) };
             (source, destination, (be16(ip, 0) >> 4) as u8, offset + 40 + usize::from(be16(ip, 4)))
         } else {
-            let ip = &frame.bytes::<20>(offset)?;
+            let ip = frame.bytes::<20>(offset)?;
             let end = offset + usize::from(be16(ip, 2));
             (Address::v4(be32(ip, 12)), Address::v4(be32(ip, 16)), ip[1], end)
         };
         let (ports, flags, seq, ack, header_len) = if headers.tcp {
-            let tcp = &frame.bytes::<20>(headers.transport)?;
+            let tcp = frame.bytes::<20>(headers.transport)?;
             if tcp[12] < 0x50 {
                 return None;
             }
             (be32(tcp, 0), tcp[13], be32(tcp, 4), be32(tcp, 8), u16::from(tcp[12] >> 4) * 4)
         } else {
-            (be32(&frame.bytes::<8>(headers.transport)?, 0), 0, 0, 0, 8)
+            (be32(frame.bytes::<8>(headers.transport)?, 0), 0, 0, 0, 8)
         };
         let payload_len = end.checked_sub(headers.transport + usize::from(header_len))? as u16;
         frame.reaches(end).then_some(Self {
@@ -334,11 +334,11 @@ impl Packet {
 
     /// The first `N` bytes of the payload, if it has as many.
     #[inline(always)]
-    pub fn payload<const N: usize>(
+    pub fn payload<'f, const N: usize>(
         &self,
-        frame: &(impl Frame + ?Sized),
+        frame: &'f (impl Frame + ?Sized),
         headers: &Headers,
-    ) -> Option<[u8; N]> {
+    ) -> Option<&'f [u8; N]> {
         if usize::from(self.payload_len) < N {
             return None;
         }
@@ -348,7 +348,7 @@ impl Packet {
 
 #[inline(always)]
 fn field<const W: usize, const N: usize>(header: &[u8; N], at: usize) -> [u8; W] {
-    header.bytes(at).unwrap_or([0; W])
+    *header.bytes(at).unwrap_or(const { &[0; W] })
 }
 
 #[inline(always)]

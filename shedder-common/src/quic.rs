@@ -14,7 +14,7 @@ pub(crate) fn is_initial(
     // The mask keeps the long-header bit and the type; the fixed bit may be greased (RFC 9287).
     packet
         .payload::<5>(frame, headers)
-        .is_some_and(|quic| matches!((be32(&quic, 1), quic[0] & 0xb0), (V1, 0x80) | (V2, 0x90)))
+        .is_some_and(|quic| matches!((be32(quic, 1), quic[0] & 0xb0), (V1, 0x80) | (V2, 0x90)))
 }
 
 /// A digest of an Initial's source connection ID, which unlike the destination's stays the same
@@ -23,9 +23,9 @@ pub(crate) fn is_initial(
 pub(crate) fn source_id(frame: &(impl Frame + ?Sized), headers: &Headers) -> Option<u32> {
     /// Past the UDP header, the first byte and the version.
     const IDS: usize = 8 + 5;
-    let [destination_len] = frame.bytes(headers.transport + IDS)?;
+    let [destination_len] = *frame.bytes(headers.transport + IDS)?;
     // A length, and up to 20 bytes.
-    let id = &frame.bytes::<24>(headers.transport + IDS + 1 + usize::from(destination_len))?;
+    let id = frame.bytes::<24>(headers.transport + IDS + 1 + usize::from(destination_len))?;
     let mut bits = 8 * (1 + i64::from(id[0]));
     let mut digest = 0_u64;
     for at in [0, 8, 16] {

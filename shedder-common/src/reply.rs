@@ -158,9 +158,9 @@ fn turn_link_header(
         ip: usize,
     ) -> Option<usize> {
         let start = ip - 12 - TYPES;
-        put(out, start, frame.bytes::<6>(6)?);
-        put(out, start + 6, frame.bytes::<6>(0)?);
-        put(out, start + 12, frame.bytes::<TYPES>(12)?);
+        put(out, start, *frame.bytes::<6>(6)?);
+        put(out, start + 6, *frame.bytes::<6>(0)?);
+        put(out, start + 12, *frame.bytes::<TYPES>(12)?);
         Some(start)
     }
     match network.offset {

@@ -7,6 +7,7 @@ use crate::{
     packet::{ACK, Address, FIN, Frame, Headers, PSH, Packet, RST, SYN, Tuple},
     reply::{self, Reply},
     rules::{Action, Rules, ServiceId},
+    verdict::Verdict,
 };
 
 /// The longest `Retry-After`, before jitter, that an exchange has room for.
@@ -23,13 +24,6 @@ const REPLY_BURST: Nanos = 100_000_000;
 /// the request is known to be HTTP/1. The second holds both initial sequence numbers.
 const FINGERPRINT_SHIFT: u32 = Stamp::BITS + 14;
 const IS_HTTP: u64 = 1;
-
-/// What to do with a segment of an exchange.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Turn {
-    Silent,
-    Answer(Reply),
-}
 
 #[inline(always)]
 fn is_unicast(address: Address, v6: bool) -> bool {
@@ -81,7 +75,7 @@ pub(crate) fn refuse(
     service: ServiceId,
     action: Action,
     now: Nanos,
-) -> Option<Reply> {
+) -> Option<Verdict> {
     if !may_reply(frame, headers, packet) || !has_budget(maps, rules, service, now, false) {
         maps.count(service, |counters| counters.replies_dropped += 1);
         return None;
@@ -90,7 +84,7 @@ pub(crate) fn refuse(
     let ack = packet.seq.wrapping_add(1);
     if action == Action::Reset {
         maps.count(service, |counters| counters.resets += 1);
-        return Some(Reply::bare(RST | ACK, 0, ack));
+        return answer(maps, Reply::bare(RST | ACK, 0, ack));
     }
     let keys = &maps.settings()?.keys;
     let hash = keys.hash(&packet.tuple, 0);
@@ -104,7 +98,12 @@ pub(crate) fn refuse(
     numbers.set(u64::from(ack) << 32 | u64::from(cookie));
     state.set(hash.0 << FINGERPRINT_SHIFT | Stamp::at(now).bits() << 14 | u64::from(wait) << 1);
     // The MSS option goes only where the SYN had options too, so that the reply is no larger.
-    Some(Reply { mss: packet.header_len > 20, ..Reply::bare(SYN | ACK, cookie, ack) })
+    answer(maps, Reply { mss: packet.header_len > 20, ..Reply::bare(SYN | ACK, cookie, ack) })
+}
+
+#[inline(always)]
+fn answer(maps: &impl Maps, reply: Reply) -> Option<Verdict> {
+    Some(Verdict::reply(maps, reply))
 }
 
 /// Whether any exchange may be under way.
@@ -129,7 +128,7 @@ pub(crate) fn forget(maps: &impl Maps, hash: FlowHash) {
     }
 }
 
-/// The next turn if the segment is part of an exchange, or `None` if it is the host's.
+/// The verdict if the segment is part of an exchange, or `None` if it is the host's.
 ///
 /// Every frame sent before the client acknowledges the response carries the response, so the
 /// client's own retransmissions repair any loss.
@@ -140,7 +139,7 @@ pub(crate) fn continue_exchange(
     rules: &Rules,
     (headers, packet): (&Headers, &Packet),
     service: ServiceId,
-) -> Option<Turn> {
+) -> Option<Verdict> {
     let hash = maps.settings()?.keys.hash(&packet.tuple, 0);
     let [state_word, numbers] = maps.exchange(hash.slot::<EXCHANGE_SLOTS>())?;
     let state = state_word.get();
@@ -164,33 +163,36 @@ pub(crate) fn continue_exchange(
 
     let consumed = u32::from(packet.payload_len) + u32::from(packet.flags & FIN);
     if consumed == 0 {
-        return Some(Turn::Silent);
+        return Some(Verdict::Drop);
     }
     if !may_reply(frame, headers, packet) || !has_budget(maps, rules, service, now, true) {
         maps.count(service, |counters| counters.replies_dropped += 1);
-        return Some(Turn::Silent);
+        return Some(Verdict::Drop);
     }
     let ack = packet.seq.wrapping_add(consumed);
     if state & IS_HTTP == 0 {
         if position != 0 {
             // The start of the request is missing: a duplicate ACK asks for it.
-            return Some(Turn::Answer(Reply::bare(ACK, response_start, request_start)));
+            return answer(maps, Reply::bare(ACK, response_start, request_start));
         }
         if packet.payload_len == 0 {
-            return Some(Turn::Answer(Reply::bare(FIN | ACK, response_start, ack)));
+            return answer(maps, Reply::bare(FIN | ACK, response_start, ack));
         }
         if !starts_like_http1(frame, headers, packet) {
             maps.count(service, |counters| counters.resets += 1);
-            return Some(Turn::Answer(Reply::bare(RST, response_start, 0)));
+            return answer(maps, Reply::bare(RST, response_start, 0));
         }
         state_word.set(state | IS_HTTP);
         maps.count(service, |counters| counters.responses_503 += 1);
     }
-    Some(Turn::Answer(if acked > reply::response_len(wait) {
-        Reply::bare(ACK, packet.ack, ack)
-    } else {
-        Reply { retry_after: wait, ..Reply::bare(FIN | PSH | ACK, response_start, ack) }
-    }))
+    answer(
+        maps,
+        if acked > reply::response_len(wait) {
+            Reply::bare(ACK, packet.ack, ack)
+        } else {
+            Reply { retry_after: wait, ..Reply::bare(FIN | PSH | ACK, response_start, ack) }
+        },
+    )
 }
 
 #[inline(always)]
@@ -205,7 +207,7 @@ pub(crate) fn starts_like_http1(
     ];
     match packet.payload::<4>(frame, headers) {
         Some(start) => {
-            let start = u32::from_ne_bytes(start);
+            let start = u32::from_ne_bytes(*start);
             METHODS.iter().any(|method| u32::from_ne_bytes(**method) == start)
         }
         None => {

@@ -95,7 +95,7 @@ pub struct Entrances {
     /// The first span ends two to the power of `shift` above this, and the last takes all the rest.
     pub base: u64,
     pub shift: u64,
-    pub links: [Link; Self::SPANS],
+    pub links: [Link; Entrances::SPANS],
 }
 
 impl Entrances {
@@ -103,7 +103,13 @@ impl Entrances {
 
     #[inline(always)]
     fn link(&self, key: u64) -> Link {
-        let span = (key.saturating_sub(self.base) >> (self.shift % 64)).min(Self::SPANS as u64 - 1);
+        if key < self.base {
+            return self.links[0];
+        }
+        let span = (key - self.base) >> (self.shift % 64);
+        if span >= Self::SPANS as u64 {
+            return self.links[Self::SPANS - 1];
+        }
         self.links[crate::opaque(span as usize) % Self::SPANS]
     }
 }

@@ -39,7 +39,7 @@ impl Captured<'_> {
 }
 
 impl Frame for Captured<'_> {
-    fn bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
         Frame::bytes(self.bytes, offset)
     }
 
@@ -59,7 +59,7 @@ impl Record<'_> {
         if let (Some(bytes), 0) = (self.as_ethernet(), missing) {
             return Ok(Captured { bytes, kept: bytes.len(), wire_len: bytes.len() });
         }
-        let field = |at: usize| Frame::bytes::<2>(self.bytes, at).unwrap_or_default();
+        let field = |at: usize| Frame::bytes::<2>(self.bytes, at).copied().unwrap_or_default();
         let by_version = |at: usize| match self.bytes.get(at).map(|byte| byte >> 4) {
             Some(4) => ETHERTYPE_IPV4.to_be_bytes(),
             Some(6) => ETHERTYPE_IPV6.to_be_bytes(),

@@ -10,7 +10,7 @@ use shedder::{
 };
 use shedder_common::{
     Tier,
-    packet::{ACK, PSH, RST},
+    packet::{ACK, PSH},
     verdict::{Verdict, decide},
 };
 
@@ -69,11 +69,11 @@ impl Host {
 }
 
 fn is_503(verdict: Verdict) -> bool {
-    matches!(verdict, Verdict::Reply(reply) if reply.retry_after != 0)
+    verdict == Verdict::Http503
 }
 
 fn is_reset(verdict: Verdict) -> bool {
-    matches!(verdict, Verdict::Reply(reply) if reply.flags == RST)
+    verdict == Verdict::Reset
 }
 
 /// A message with a random way of giving its length, and a body that looks like more messages.

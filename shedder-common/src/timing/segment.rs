@@ -36,14 +36,14 @@ impl Segment {
     ) -> Option<Self> {
         let offset = headers.network.offset;
         let (from, to, class, stated, counted_from) = if headers.network.v6 {
-            let ip = &frame.bytes::<40>(offset)?;
+            let ip = frame.bytes::<40>(offset)?;
             let address = |at| Address { high: be64(ip, at), low: be64(ip, at + 8) };
             (address(8), address(24), (be16(ip, 0) >> 4) as u8, be16(ip, 4), offset + 40)
         } else {
-            let ip = &frame.bytes::<20>(offset)?;
+            let ip = frame.bytes::<20>(offset)?;
             (Address::v4(be32(ip, 12)), Address::v4(be32(ip, 16)), ip[1], be16(ip, 2), offset)
         };
-        let tcp = &frame.bytes::<20>(headers.transport)?;
+        let tcp = frame.bytes::<20>(headers.transport)?;
         // An aggregate of more than 64 KiB states no length.
         let end = if stated == 0 { frame_len } else { counted_from as u32 + u32::from(stated) };
         let payload = headers.transport as u32 + u32::from(tcp[12] >> 4) * 4;

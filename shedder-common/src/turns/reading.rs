@@ -36,7 +36,7 @@ pub(crate) struct Data<'a, F: ?Sized> {
 
 impl<F: Frame + ?Sized> Data<'_, F> {
     #[inline(always)]
-    fn bytes<const N: usize>(&self, offset: u32) -> Option<[u8; N]> {
+    fn bytes<const N: usize>(&self, offset: u32) -> Option<&[u8; N]> {
         let at = self.headers.transport + usize::from(self.packet.header_len) + offset as usize;
         if offset as usize + N > self.packet.payload_len.into() {
             return None;
@@ -61,7 +61,7 @@ impl<F: Frame + ?Sized> Data<'_, F> {
         }
         let (said, is_whole) =
             (packet.ack.wrapping_sub(slot.heard.get()), slot.is_whole.get() != 0);
-        let start = self.bytes::<5>(0);
+        let start = self.bytes::<5>(0).copied();
         let record = start.and_then(Header::parse);
         let is_turn = match shape {
             Shape::HTTP => match ledger::standing(slot, packet) {
@@ -92,7 +92,7 @@ impl<F: Frame + ?Sized> Data<'_, F> {
     #[inline(always)]
     fn recognise(&self, is_first: bool) {
         let Self { packet, slot, .. } = *self;
-        let shape = if let Some(record) = self.bytes(0).and_then(Header::parse) {
+        let shape = if let Some(record) = self.bytes(0).copied().and_then(Header::parse) {
             // A connection that is older than the table may be anywhere in its handshake.
             let is_late = record.may_be_request();
             slot.records.start(packet.seq, if is_late { Phase::ASKING } else { Phase::HELLO });
@@ -137,7 +137,7 @@ impl<F: Frame + ?Sized> Data<'_, F> {
         slot.last_len.set(len);
         slot.end.set(packet.seq.wrapping_add(len.into()));
         if slot.shape.get() == Shape::TLS
-            && slot.records.follow(packet.seq, len.into(), |offset| self.bytes(offset))
+            && slot.records.follow(packet.seq, len.into(), |offset| self.bytes(offset).copied())
         {
             slot.doubts.set(DOUBTS);
         }

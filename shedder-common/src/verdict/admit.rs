@@ -146,7 +146,7 @@ fn judge(
         action,
         now,
     );
-    Some((reply.map_or(Verdict::Drop, Verdict::Reply), Reason::Refused, tier))
+    Some((reply.unwrap_or(Verdict::Drop), Reason::Refused, tier))
 }
 
 /// Merged datagrams of plain UDP share a verdict, and each is an attempt.

@@ -66,7 +66,7 @@ pub(super) fn end<F: Frame + ?Sized>(
         counters.responses_503 += u64::from(has_503);
         counters.resets += u64::from(!has_503);
     });
-    Verdict::Reply(reply_to(data))
+    Verdict::reply(maps, reply_to(data))
 }
 
 /// For the segments that follow. The client's own retransmissions repair the loss of a reply.
@@ -78,7 +78,7 @@ pub(super) fn answer<F: Frame + ?Sized>(
 ) -> Verdict {
     let is_due = data.packet.payload_len != 0 || data.packet.flags & FIN != 0;
     if is_due && may_reply(maps, arrival, data) {
-        Verdict::Reply(reply_to(data))
+        Verdict::reply(maps, reply_to(data))
     } else {
         Verdict::Drop
     }

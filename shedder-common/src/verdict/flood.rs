@@ -10,7 +10,6 @@ use super::{
     outcome::{Outcome, Reason, Verdict},
 };
 use crate::{
-    bucket,
     classify::classify,
     flow::Trace,
     maps::{FLOW_SLOTS, Maps, Nanos},
@@ -27,10 +26,13 @@ const VISIT_BURST: Nanos = 10_000_000;
 #[inline(always)]
 pub fn refuse_flood(maps: &impl Maps, packet: &Packet) -> Option<Outcome> {
     let now = maps.now();
-    if may_be_join(packet)
-        || maps.trace(Trace::slot_of(packet))?.is_fresh(now)
-        || bucket::take(maps.visits()?, now, VISIT_COST, VISIT_BURST)
-    {
+    if may_be_join(packet) || maps.trace(Trace::slot_of(packet))?.is_fresh(now) {
+        return None;
+    }
+    // As in a bucket, the time up to which visits have been spent; but this CPU's alone.
+    let visits = maps.visits()?;
+    if visits.get() <= now + VISIT_BURST {
+        visits.set(visits.get().max(now) + VISIT_COST);
         return None;
     }
     let (rules, tuple) = (maps.rules()?, &packet.tuple);

@@ -91,7 +91,7 @@ pub fn triage(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers
         let wanted = features(maps) & Settings::DATAGRAMS != 0;
         return if wanted { Triage::Attempt } else { Triage::Pass(Reason::Unprotected) };
     }
-    let Some(tcp) = &frame.bytes::<20>(headers.transport) else {
+    let Some(tcp) = frame.bytes::<20>(headers.transport) else {
         return Triage::Pass(unparsed(maps));
     };
     let flags = tcp[13];

@@ -1,6 +1,12 @@
 //! A verdict, and the reason for it.
 
-use crate::{Dscp, Tier, packet::Skip, reply::Reply, rules::ServiceId};
+use crate::{
+    Dscp, Tier,
+    maps::Maps,
+    packet::{RST, Skip},
+    reply::Reply,
+    rules::ServiceId,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -8,7 +14,22 @@ pub enum Verdict {
     /// Pass with this DSCP, for `inherit`.
     Mark(Dscp),
     Drop,
-    Reply(Reply),
+    /// These two send what [`Maps::prepare`] was given. Were that carried here, the compiler could unpack the
+    /// other variants' undefined bytes from a register that holds a pointer, which Linux 6.1 refuses.
+    Reset,
+    /// Any segment of the exchange.
+    Http503,
+}
+
+impl Verdict {
+    #[inline(always)]
+    pub(crate) fn reply(maps: &impl Maps, reply: Reply) -> Self {
+        match maps.prepare(reply) {
+            None => Self::Drop,
+            Some(()) if reply.flags & RST != 0 => Self::Reset,
+            Some(()) => Self::Http503,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use super::{
     arrival::{Arrival, features, pass_as, report},
-    outcome::{Outcome, Reason, Verdict},
+    outcome::{Outcome, Reason},
 };
 use crate::{
     Tier,
@@ -11,7 +11,7 @@ use crate::{
     flow::{Flow, Seen},
     maps::{Maps, Sample, Settings},
     packet::{Frame, Headers},
-    responder::{self, Turn},
+    responder,
     rules::ServiceId,
 };
 
@@ -40,13 +40,9 @@ pub fn segment(
         }
     }
     if features(maps) & Settings::RESPONDER != 0
-        && let Some(turn) =
+        && let Some(verdict) =
             responder::continue_exchange(frame, maps, rules, (headers, packet), service)
     {
-        let verdict = match turn {
-            Turn::Silent => Verdict::Drop,
-            Turn::Answer(reply) => Verdict::Reply(reply),
-        };
         return Outcome {
             verdict,
             reason: Reason::Exchange,

@@ -33,9 +33,9 @@ impl<H: Hook> Linear<H> {
 
 impl<H: Hook> Frame for Linear<H> {
     #[inline(always)]
-    fn bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
         // SAFETY: the bytes lie within the frame.
-        Some(unsafe { *within(self.bounds, offset)? })
+        Some(unsafe { &*within(self.bounds, offset)? })
     }
 
     #[inline(always)]
@@ -58,7 +58,7 @@ pub struct Whole<H> {
 
 impl<H: Hook> Frame for Whole<H> {
     #[inline(always)]
-    fn bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
         /// The verifier allows a pointer only so far into a frame.
         const NEAR: usize = 0x7fff;
         let near =
@@ -72,8 +72,8 @@ impl<H: Hook> Frame for Whole<H> {
                 copy
             }
         };
-        // SAFETY: the bytes lie within the frame or the scratch.
-        Some(unsafe { *bytes })
+        // SAFETY: the bytes lie within the frame or the scratch, and callers are done with them by the next call.
+        Some(unsafe { &*bytes })
     }
 
     #[inline(always)]
@@ -93,7 +93,7 @@ pub struct Parsed<H>(pub Whole<H>);
 
 impl<H: Hook> Frame for Parsed<H> {
     #[inline(always)]
-    fn bytes<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+    fn bytes<const N: usize>(&self, offset: usize) -> Option<&[u8; N]> {
         self.0.bytes(offset)
     }
 

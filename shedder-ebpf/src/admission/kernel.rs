@@ -22,6 +22,7 @@ use shedder_common::{
     maps::{AllServices, GroupShared, Maps, Nanos, Sample, Settings, Shared, Word},
     mptcp::ListenerSlot,
     packet::Tuple,
+    reply::Reply,
     rules::{GroupId, Rules, ServiceId},
     turns,
 };
@@ -173,6 +174,13 @@ impl<P: Place> Maps for Kernel<P> {
     #[inline(always)]
     fn count_unparsed(&self) {
         with_mut(&maps::UNPARSED, 0, |count| *count += 1);
+    }
+
+    #[inline(always)]
+    fn prepare(&self, reply: Reply) -> Option<()> {
+        // SAFETY: the scratch is this CPU's own, and nothing refers to this part of it.
+        unsafe { (*maps::scratch()?).reply = reply };
+        Some(())
     }
 
     #[inline(always)]

@@ -20,7 +20,7 @@ use shedder_common::{
     mptcp::{LISTENER_SLOTS, ListenerSlot},
     opaque,
     packet::Packet,
-    reply::Buffer,
+    reply::{Buffer, Reply},
     rules::Rules,
     turns::{self, TURN_SLOTS},
 };
@@ -34,7 +34,8 @@ pub struct Scratch {
     pub packet: Packet,
     /// For what lies beyond the frame's first buffer. The stack would insist on aligned reads.
     pub bytes: [u8; 64],
-    pub reply: Buffer,
+    pub reply: Reply,
+    pub buffer: Buffer,
 }
 
 /// Global data, which the program addresses without a lookup. Each section is a map of its own.

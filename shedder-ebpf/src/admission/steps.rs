@@ -12,7 +12,6 @@ use shedder_common::{
     mptcp::Mptcp,
     opaque,
     packet::{Frame, Headers, Network},
-    reply::Reply,
     rules::ServiceId,
     verdict::{self, Outcome, Triage, Verdict},
 };
@@ -32,27 +31,27 @@ const ONLY_TURN: u64 = 1 << 3;
 /// The rare steps, as global functions. The kernel verifies each only once, and so they can take
 /// only the context and numbers.
 pub trait Calls: Hook {
-    fn send(self, seq: u32, ack: u32, rest: u32) -> u32;
+    fn send(self) -> u32;
     /// Nonzero if a SYN passes as an MPTCP join.
-    fn join(self) -> u32;
+    fn join(self, option: u32) -> u32;
     fn mptcp(self) -> u32;
 }
 
 macro_rules! calls {
     ($hook:ident, $context:ty, $send:ident, $join:ident, $mptcp:ident) => {
-        $crate::steps::calls!(@global $hook, $context, $send = send(seq, ack, rest));
-        $crate::steps::calls!(@global $hook, $context, $join = join());
+        $crate::steps::calls!(@global $hook, $context, $send = send());
+        $crate::steps::calls!(@global $hook, $context, $join = join(option));
         $crate::steps::calls!(@global $hook, $context, $mptcp = mptcp());
 
         impl $crate::steps::Calls for $hook {
             #[inline(always)]
-            fn send(self, seq: u32, ack: u32, rest: u32) -> u32 {
-                $send(self.0, seq, ack, rest)
+            fn send(self) -> u32 {
+                $send(self.0)
             }
 
             #[inline(always)]
-            fn join(self) -> u32 {
-                $join(self.0)
+            fn join(self, option: u32) -> u32 {
+                $join(self.0, option)
             }
 
             #[inline(always)]
@@ -65,7 +64,8 @@ macro_rules! calls {
         #[unsafe(no_mangle)]
         #[inline(never)]
         fn $name(context: *mut $context, $($number: u32),*) -> u32 {
-            $crate::steps::$step($hook(context), $($number),*).unwrap_or(0)
+            // Were it unused, callers would not pass it, and the verifier requires it.
+            $crate::steps::$step($hook(core::hint::black_box(context)), $($number),*).unwrap_or(0)
         }
     };
 }
@@ -141,7 +141,7 @@ fn judge<H: Calls>(frame: Parsed<H>) -> u32 {
     let (hook, maps, state) = (frame.0.hook, Kernel(frame.0.hook), found(frame));
     if state & ATTEMPT != 0 {
         let may_be_join = frame.packet(&unpack(state)).is_some_and(|it| verdict::may_be_join(&it));
-        if may_be_join && hook.join() != 0 {
+        if may_be_join && hook.join(hook.mptcp()) != 0 {
             return H::PASS;
         }
         return carry_out(frame, verdict::admit(&frame, &maps, &unpack(found(frame))));
@@ -172,17 +172,15 @@ fn carry_out<H: Calls>(frame: Parsed<H>, outcome: Outcome) -> u32 {
             set_mark(frame.0, unpack(found(frame)).network, dscp);
             H::PASS
         }
-        Verdict::Reply(Reply { flags, seq, ack, mss, retry_after }) => {
-            let rest = u32::from(retry_after) << 16 | u32::from(mss) << 8 | u32::from(flags);
-            match (frame.0.hook.send(seq, ack, rest), outcome.service) {
-                (0, Some(service)) => {
+        Verdict::Reset | Verdict::Http503 => match frame.0.hook.send() {
+            0 => {
+                if let Some(service) = outcome.service {
                     Kernel(frame.0.hook).count(service, |counters| counters.replies_failed += 1);
-                    H::DROP
                 }
-                (0, None) => H::DROP,
-                (action, _) => action,
+                H::DROP
             }
-        }
+            action => action,
+        },
     }
 }
 
@@ -209,20 +207,18 @@ fn recall<H: Hook>(hook: H) -> Option<(Parsed<H>, Headers)> {
 
 /// Replaces the frame with the reply to it, and returns the action that sends that.
 #[inline(always)]
-pub fn send(hook: impl Hook, seq: u32, ack: u32, rest: u32) -> Option<u32> {
-    let (flags, mss, retry_after) = (rest as u8, rest & 1 << 8 != 0, (rest >> 16) as u16);
+pub fn send(hook: impl Hook) -> Option<u32> {
     let (frame, headers) = recall(hook)?;
-    // SAFETY: the scratch is this CPU's own, and nothing else refers to this part of it.
-    let (buffer, tuple) = (unsafe { &mut (*frame.0.scratch).reply }, frame.packet(&headers)?.tuple);
-    let reply = Reply { seq, ack, flags, mss, retry_after };
-    let written = reply.write(&frame, headers.network, &tuple, buffer)?;
+    // SAFETY: the scratch is this CPU's own, and nothing else refers to these parts of it.
+    let (reply, buffer) = unsafe { (&(*frame.0.scratch).reply, &mut (*frame.0.scratch).buffer) };
+    let written = reply.write(&frame, headers.network, &frame.packet(&headers)?.tuple, buffer)?;
     hook.turn_round(buffer, written)
 }
 
 #[inline(always)]
-pub fn join(hook: impl Calls) -> Option<u32> {
-    let (option, (frame, headers)) = (Mptcp(hook.mptcp()), recall(hook)?);
-    Some(verdict::passes_as_join(&frame, &Kernel(hook), &headers, option).into())
+pub fn join(hook: impl Hook, option: u32) -> Option<u32> {
+    let (frame, headers) = recall(hook)?;
+    Some(verdict::passes_as_join(&frame, &Kernel(hook), &headers, Mptcp(option)).into())
 }
 
 #[inline(always)]

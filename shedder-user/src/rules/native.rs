@@ -15,6 +15,7 @@ use shedder_common::{
     },
     mptcp::{LISTENER_SLOTS, ListenerSlot},
     packet::Tuple,
+    reply::Reply,
     rules::{GroupId, Rules, ServiceId},
     turns::{self, TURN_SLOTS},
 };
@@ -202,6 +203,10 @@ impl Maps for NativeMaps {
 
     fn count_unparsed(&self) {
         self.unparsed.update(|count| count + 1);
+    }
+
+    fn prepare(&self, _: Reply) -> Option<()> {
+        Some(())
     }
 
     fn report(&self, sample: Sample) {

@@ -23,7 +23,9 @@ impl Ledger for NativeLedger<'_> {
     }
 
     fn content(&self, segment: &Segment) -> Content {
-        Content::read(segment.len, |at| Frame::bytes(self.frame, (segment.payload + at) as usize))
+        Content::read(segment.len, |at| {
+            Frame::bytes(self.frame, (segment.payload + at) as usize).copied()
+        })
     }
 
     fn load(&self, offset: u32, len: usize, block: &mut Block) -> Option<()> {

@@ -49,7 +49,7 @@ fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
     let frame = Linear::new(Tc(skb));
     let headers = Headers::locate(&frame).ok().filter(|headers| headers.tcp)?;
     // Or the compiler would mask before swapping bytes, after which older verifiers know no bounds.
-    let ports = opaque(u32::from_be_bytes(frame.bytes(headers.transport)?) as usize);
+    let ports = opaque(u32::from_be_bytes(*frame.bytes(headers.transport)?) as usize);
     let rules = crate::maps::rules()?;
     let port = |side: Side| (if side == Side::Client { ports } else { ports >> 16 }) as u16;
     let side = senders.iter().find(|side| timing::is_of_interest(rules, port(**side), scope))?;

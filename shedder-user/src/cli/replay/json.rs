@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use shedder_common::{
-    packet::{SYN, Skip},
+    packet::Skip,
     verdict::{Outcome, Reason, Verdict},
 };
 
@@ -13,8 +13,8 @@ fn verdict_name(verdict: Verdict) -> &'static str {
     match verdict {
         Verdict::Pass | Verdict::Mark(_) => "pass",
         Verdict::Drop => "drop",
-        Verdict::Reply(reply) if reply.flags & SYN != 0 || reply.retry_after != 0 => "http-503",
-        Verdict::Reply(_) => "reset",
+        Verdict::Http503 => "http-503",
+        Verdict::Reset => "reset",
     }
 }
 
