@@ -13,7 +13,7 @@ use lab::{
     daemon::{Daemon, NO_SIGNALS},
     frame::Frame,
     host::{NIC, Pair, Side, UPLINK, address, cpu_time},
-    millis, secs, server, wire,
+    millis, server, wire,
 };
 use shedder_common::Tier;
 
@@ -114,16 +114,15 @@ fn drain(listener: &TcpListener) -> Result<u64> {
 }
 
 /// Gigabits a second to a protected port.
-fn transfer(guard: Guard) -> Result<f64> {
-    let pair = Pair::new()?;
-    let (_daemon, listener) = (protect(&pair, guard)?, pair.server.enter(|| server::listen(PORT))?);
+fn transfer(pair: &Pair) -> Result<f64> {
+    let listener = pair.server.enter(|| server::listen(PORT))?;
     let mut stream = wire::connect(&pair.client, (address(false, 1), PORT).into(), None, None)?;
     thread::scope(|scope| {
         let (receiver, start) = (scope.spawn(|| drain(&listener)), Instant::now());
         let sender = scope.spawn(move || {
             Side::Client.pin_thread()?;
             let block = vec![0; 1 << 20];
-            while start.elapsed() < secs(1) {
+            while start.elapsed() < millis(150) {
                 stream.write_all(&block)?;
             }
             anyhow::Ok(())
@@ -135,7 +134,9 @@ fn transfer(guard: Guard) -> Result<f64> {
 
 pub fn run(rounds: usize) -> Result<()> {
     let floods = interleave(rounds, &GUARDS[1..], |(guard, _), _| flood(*guard))?;
-    let transfers = interleave(3 * rounds, &GUARDS, |(guard, _), _| transfer(*guard))?;
+    let prepare = |(guard, _): &(Guard, _)| Pair::new().and_then(|pair| Ok((protect(&pair, *guard)?, pair)));
+    let hosts: Vec<_> = GUARDS.iter().map(prepare).collect::<Result<_>>()?;
+    let transfers = interleave(12 * rounds, &hosts, |(_, pair), _| transfer(pair))?;
     print_header(&[
         "protection",
         "million refused SYNs per CPU second",
