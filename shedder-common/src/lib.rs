@@ -37,8 +37,8 @@ mod word;
 
 pub use tier::{Dscp, ParseTierError, Tier};
 
-/// The most services that one daemon protects.
-pub const MAX_SERVICES: usize = 64;
+/// The most services and replicas that one daemon protects.
+pub const MAX_SERVICES: usize = 256;
 /// The most address prefixes in one configuration, counting every list.
 pub const MAX_PREFIXES: usize = 4096;
 /// The most quota groups.

@@ -8,9 +8,9 @@ use crate::{
     flow::Trace,
     gate::Gate,
     mptcp::ListenerSlot,
-    packet::Tuple,
+    packet::{Address, Tuple},
     reply::Reply,
-    rules::{GroupId, Rules, ServiceId},
+    rules::{GroupId, Rules, ServiceId, Zone},
     turns,
 };
 pub use crate::{
@@ -93,6 +93,9 @@ pub trait Maps {
     fn crossing(&self, slot: u32) -> Option<&Word>;
     /// The index of the interface that the frame is on.
     fn device(&self) -> u32;
+    fn zone(&self) -> Zone;
+    /// Whether a socket on this machine sent the frame, from its own address, and nothing has forwarded it.
+    fn is_first_hand(&self, source: Address) -> bool;
     fn watch(&self, slot: u32) -> Option<&Word>;
     fn exchange(&self, slot: u32) -> Option<&[Word; 2]>;
     fn open(&self, slot: u32) -> Option<&Word>;

@@ -7,8 +7,8 @@ use crate::{
     settings::Settings,
 };
 
-/// Search tree nodes. Every prefix makes at most two; the rest are for `addresses` on many ports.
-pub const MAX_NODES: usize = 1 << 14;
+/// Search tree nodes. Every prefix makes at most two; the rest are for destinations on many ports.
+pub const MAX_NODES: usize = 1 << 15;
 /// The depth of a balanced tree with that many nodes.
 const MAX_DEPTH: usize = 15;
 
@@ -119,8 +119,20 @@ impl Entrances {
 pub struct Port(u16);
 
 impl Port {
+    const PROBED: u16 = 1 << 12;
+
     pub const fn new(service: ServiceId, protocol: Protocol, tier: Tier) -> Self {
-        Self((protocol as u16) << 8 | (service.0 as u16) << 2 | tier as u16)
+        Self((protocol as u16) << 10 | (service.0 as u16) << 2 | tier as u16)
+    }
+
+    /// The same, as a port that the node checks the health of.
+    pub const fn probed(self) -> Self {
+        Self(self.0 | Self::PROBED)
+    }
+
+    #[inline(always)]
+    pub const fn is_probed(self) -> bool {
+        self.0 & Self::PROBED != 0
     }
 
     /// The tree answer for this port. Zero stands for an unprotected one.
@@ -135,7 +147,7 @@ impl Port {
 
     #[inline(always)]
     pub const fn is(self, protocol: Protocol) -> bool {
-        self.0 >> 8 == protocol as u16
+        self.0 >> 10 & 3 == protocol as u16
     }
 
     #[inline(always)]
@@ -175,6 +187,7 @@ impl Source {
     const EXEMPT: u8 = 1 << 3;
     const TRUSTED: u8 = 1 << 4;
     const GROUPED: u8 = 1 << 5;
+    const NODE: u8 = 1 << 6;
 
     pub fn new(exempt: bool, trusted: bool, rule: Option<Tier>, group: Option<GroupId>) -> Self {
         let flag = |set: bool, bit: u8| if set { bit } else { 0 };
@@ -183,6 +196,21 @@ impl Source {
             | flag(trusted, Self::TRUSTED)
             | flag(group.is_some(), Self::GROUPED);
         Self { flags, group: group.map_or(0, |group| group.0) }
+    }
+
+    /// The same, at one of the node's own addresses.
+    pub const fn at_node(self) -> Self {
+        Self { flags: self.flags | Self::NODE, ..self }
+    }
+
+    #[inline(always)]
+    pub const fn is_at_node(self) -> bool {
+        self.flags & Self::NODE != 0
+    }
+
+    #[inline(always)]
+    pub(crate) const fn exempted(self) -> Self {
+        Self { flags: self.flags | Self::EXEMPT, ..self }
     }
 
     #[inline(always)]
@@ -242,6 +270,14 @@ impl Service {
     }
 }
 
+/// Whose interface a packet is on. Each has ports of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Zone {
+    Host,
+    /// In a replica's network namespace. The destination address says which.
+    Inside,
+}
+
 /// The compiled configuration. All zeroes protect nothing.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -255,8 +291,8 @@ pub struct Rules {
     /// the upper half of an IPv6 one.
     pub source_tree: [Entrances; 2],
     pub quotas: [[Quota; 4]; MAX_GROUPS],
-    /// For UDP and TCP, by port: a [`Port`], or a tree of them over the destination address.
-    pub ports: [[Link; 1 << 16]; 2],
+    /// For each zone, for UDP and TCP, by port: a [`Port`], or a tree of them over the destination address.
+    pub ports: [[[Link; 1 << 16]; 2]; 2],
     /// By TCP port: the [`Port`] of a listener that is measured but not shed, or zero.
     pub observed: [u16; 1 << 16],
     /// By TCP port: the features of [`Settings`] that look at its open connections.
@@ -267,16 +303,22 @@ pub struct Rules {
 
 impl Rules {
     #[inline(always)]
-    pub fn port(&self, tcp: bool, port: u16, destination: Address) -> Option<Port> {
-        let table = if tcp { &self.ports[1] } else { &self.ports[0] };
+    pub fn port(&self, zone: Zone, tcp: bool, port: u16, destination: Address) -> Option<Port> {
+        let [of_udp, of_tcp] = self.ports_in(zone);
+        let table = if tcp { of_tcp } else { of_udp };
         let answer = self.search(table[usize::from(port)], destination);
         (answer != 0).then_some(Port(answer))
     }
 
     /// Whether a TCP port is protected on any address.
     #[inline(always)]
-    pub fn lists_tcp(&self, port: u16) -> bool {
-        self.ports[1][usize::from(port)].0 != 0
+    pub fn lists_tcp(&self, zone: Zone, port: u16) -> bool {
+        self.ports_in(zone)[1][usize::from(port)].0 != 0
+    }
+
+    #[inline(always)]
+    fn ports_in(&self, zone: Zone) -> &[[Link; 1 << 16]; 2] {
+        if zone == Zone::Host { &self.ports[0] } else { &self.ports[1] }
     }
 
     #[inline(always)]

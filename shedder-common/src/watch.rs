@@ -44,11 +44,11 @@ impl Handshake {
         let word = slot.get();
         // Slots that a flood took together come free at different times.
         let patience_millis = 512 + u64::from(self.slot() % 1024);
-        if word & OCCUPIED != 0 && Stamp::from_bits(word >> 8).is_within(now, patience_millis) {
+        if word & OCCUPIED != 0 && Stamp::from_bits(word >> 10).is_within(now, patience_millis) {
             return false;
         }
         let owner = (service.index() as u64) << 2 | tier as u64;
-        slot.set(u64::from(self.key) << 32 | OCCUPIED | Stamp::at(now).bits() << 8 | owner);
+        slot.set(u64::from(self.key) << 32 | OCCUPIED | Stamp::at(now).bits() << 10 | owner);
         true
     }
 

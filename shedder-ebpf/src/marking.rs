@@ -1,4 +1,4 @@
-//! The egress program behind `shedder exec`: caps the tier of all that one cgroup sends.
+//! The egress program behind `shedder exec` and `shedder/tier`: caps the tier of all that one cgroup or pod sends.
 //!
 //! It works on packets rather than sockets, so that no socket option or control message gets past.
 
@@ -23,6 +23,7 @@ use shedder_common::{
     packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6},
 };
 
+/// Zero for every packet.
 #[unsafe(no_mangle)]
 static CGROUP: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
@@ -47,11 +48,12 @@ fn cap(context: &TcContext) {
         ETHERTYPE_IPV6 => true,
         _ => return,
     };
-    let is_ours = (1..=MAX_LEVEL)
-        // SAFETY: the helper takes the context and any level, and returns 0 past the last.
-        .map(|level| unsafe { bpf_skb_ancestor_cgroup_id(skb, level) })
-        .take_while(|&id| id != 0)
-        .any(|id| id == CGROUP.load());
+    let is_ours = CGROUP.load() == 0
+        || (1..=MAX_LEVEL)
+            // SAFETY: the helper takes the context and any level, and returns 0 past the last.
+            .map(|level| unsafe { bpf_skb_ancestor_cgroup_id(skb, level) })
+            .take_while(|&id| id != 0)
+            .any(|id| id == CGROUP.load());
     if !is_ours {
         return;
     }

@@ -7,25 +7,25 @@ groups:
         for: 15m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.service }} has been shedding for 15 minutes; it needs capacity or less load."
+          summary: "{{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }} has been shedding for 15 minutes; it needs capacity or less load."
       - alert: ShedderP1Shed
         expr: rate(shedder_shed_total{tier="P1"}[2m]) > 0
         for: 3m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.service }} is refusing P1; `shedder top` shows the signal behind it."
+          summary: "{{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }} is refusing P1; `shedder top` shows the signal behind it."
       - alert: ShedderSignalUnknown
         expr: shedder_signal_known == 0
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.service }} cannot read {{ $labels.signal }}; `shedder status` says why."
+          summary: "{{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }} cannot read {{ $labels.signal }}; `shedder status` says why."
       - alert: ShedderBlind
         expr: shedder_blind == 1
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "No signal could show an overload of {{ $labels.service }}; `shedder status` has the fix."
+          summary: "No signal could show an overload of {{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }}; `shedder status` has the fix."
       - alert: ShedderUnparsed
         expr: shedder_unparsed_share > 0.1
         for: 10m
@@ -46,7 +46,7 @@ groups:
         for: 30m
         labels: { severity: warning }
         annotations:
-          summary: "Most connections to {{ $labels.service }} are P0 or exempt; see `shedder audit`."
+          summary: "Most connections to {{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }} are P0 or exempt; see `shedder audit`."
       - alert: ShedderRetryStorm
         expr: |
           sum without (tier) (rate(shedder_retries_total[2m]))
@@ -54,4 +54,4 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "Most attempts on {{ $labels.service }} are retransmissions; `reset` or `http-503` would end them."
+          summary: "Most attempts on {{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }} are retransmissions; `reset` or `http-503` would end them."

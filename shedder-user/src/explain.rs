@@ -7,7 +7,7 @@ use shedder_common::{
     Dscp, Tier,
     classify::{Marking, classify},
     packet::Address,
-    rules::{Action, Protocol},
+    rules::{Action, Protocol, Zone},
 };
 
 use crate::{
@@ -59,10 +59,12 @@ pub fn explain(config: &Config, question: &Question) -> Result<Explanation, Conf
 
     let ids = Ids::default().carried_to(config);
     let rules = compile(config, &ids)?.rules;
-    let found = rules.port(tcp, port, Address::from(to.unwrap_or(from))).and_then(|found| {
-        let service = listing().find(|service| ids.service(&service.name) == found.service())?;
-        Some((found, service, spec_of(service)?, rules.source(from.into(), found.service())?))
-    });
+    let found =
+        rules.port(Zone::Host, tcp, port, Address::from(to.unwrap_or(from))).and_then(|found| {
+            let service =
+                listing().find(|service| ids.service(&service.name) == found.service())?;
+            Some((found, service, spec_of(service)?, rules.source(from.into(), found.service())?))
+        });
     let Some((found, service, spec, source)) = found else {
         let at =
             to.filter(|_| listing().count() > 0).map(|to| format!(" at {to}")).unwrap_or_default();

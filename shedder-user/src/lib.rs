@@ -12,6 +12,7 @@ pub mod datapath;
 pub mod discovery;
 pub mod engine;
 pub mod explain;
+mod kubernetes;
 mod logging;
 pub mod observe;
 mod privileges;

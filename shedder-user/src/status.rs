@@ -89,6 +89,46 @@ pub struct ServiceStatus {
     /// The newest is last.
     pub decisions: Vec<Event>,
     pub warnings: Vec<String>,
+    /// For a service that is attached inside, each under its own name. The fields above then have
+    /// their sums, and the state of the one that is worst off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<Vec<ServiceStatus>>,
+}
+
+/// What has a keep-tier of its own: a service on the host, or one replica.
+#[derive(Clone, Copy)]
+pub struct Leaf<'a> {
+    pub service: &'a str,
+    pub replica: Option<&'a str>,
+    pub status: &'a ServiceStatus,
+}
+
+impl Leaf<'_> {
+    pub fn label(&self) -> String {
+        self.replica
+            .map_or_else(|| self.service.into(), |it| crate::text::replica_label(self.service, it))
+    }
+}
+
+impl Status {
+    pub fn leaves(&self) -> impl Iterator<Item = Leaf<'_>> {
+        self.services.iter().flat_map(|entry| {
+            let (service, is_nested) = (entry.name.as_str(), entry.replicas.is_some());
+            let all = entry.replicas.as_deref().unwrap_or(std::slice::from_ref(entry));
+            all.iter().map(move |status| Leaf {
+                service,
+                replica: is_nested.then_some(&status.name),
+                status,
+            })
+        })
+    }
+
+    /// With each leaf as a service, under its label.
+    pub fn flattened(self) -> Self {
+        let services =
+            self.leaves().map(|leaf| ServiceStatus { name: leaf.label(), ..leaf.status.clone() });
+        Self { services: services.collect(), ..self }
+    }
 }
 
 impl ServiceStatus {
@@ -156,6 +196,22 @@ pub struct TierStatus {
 }
 
 impl TierStatus {
+    pub fn none(tier: Tier) -> Self {
+        Self {
+            tier,
+            admitted: 0,
+            shed: 0,
+            would_shed: 0,
+            retries: 0,
+            retries_admitted: 0,
+            evicted: 0,
+            would_evict: 0,
+            requests_shed: 0,
+            requests_admitted: 0,
+            requests_would_shed: 0,
+        }
+    }
+
     pub fn attempts(&self) -> u64 {
         self.admitted + self.shed + self.would_shed
     }

@@ -21,6 +21,10 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+pub fn replica_label(service: &str, replica: &str) -> String {
+    format!("{service} [{replica}]")
+}
+
 /// Rows in aligned columns, each line indented and ended.
 pub fn table<const N: usize>(indent: &str, header: [&str; N], rows: &[[String; N]]) -> String {
     let header = header.map(str::to_owned);

@@ -12,7 +12,7 @@ use syn::visit::Visit;
 const LAYERS: [&[&str]; 9] = [
     &["cli"],
     &["daemon"],
-    &["datapath", "observe", "serve"],
+    &["datapath", "kubernetes", "observe", "serve"],
     &["discovery"],
     &["capture", "explain", "procfs", "sockets", "status"],
     &["engine", "rules"],

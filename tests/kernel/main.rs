@@ -2,6 +2,7 @@
 //! network namespaces. They need root, and run one at a time because some measure the machine.
 
 mod attaching;
+mod containers;
 mod control;
 mod devices;
 mod eviction;
@@ -9,6 +10,7 @@ mod exec;
 mod hardening;
 mod hops;
 mod joins;
+mod kubernetes;
 mod lifecycle;
 mod neighbours;
 mod quotas;
@@ -85,6 +87,8 @@ fn main() -> ExitCode {
         devices::TESTS,
         in_vm(devices::MODULE_TESTS),
         neighbours::TESTS,
+        containers::TESTS,
+        kubernetes::TESTS,
         reloads::TESTS,
         restarts::TESTS,
         threads::TESTS,

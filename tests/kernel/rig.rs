@@ -139,13 +139,17 @@ impl Rig {
     }
 
     pub fn scrape(&self) -> Result<String> {
-        use std::io::{Read, Write};
-        let (mut stream, mut text) =
-            (self.pair.server.enter(|| TcpStream::connect("127.0.0.1:9473"))?, String::new());
-        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: test\r\n\r\n")?;
-        stream.read_to_string(&mut text)?;
-        Ok(text)
+        scrape(&self.pair.server)
     }
+}
+
+pub fn scrape(host: &Host) -> Result<String> {
+    use std::io::{Read, Write};
+    let (mut stream, mut text) =
+        (host.enter(|| TcpStream::connect("127.0.0.1:9473"))?, String::new());
+    stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: test\r\n\r\n")?;
+    stream.read_to_string(&mut text)?;
+    Ok(text)
 }
 
 /// One configuration in the loaded program and in the native logic, with no interface.

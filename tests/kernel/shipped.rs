@@ -61,6 +61,7 @@ fn prometheus_scrapes_a_loaded_daemon_and_every_dashboard_query_has_data() -> Re
                 &query
                     .replace("$instance", ".*")
                     .replace("$service", ".*")
+                    .replace("$replica", ".*")
                     .replace("$__rate_interval", "1m")
             )?,
             "{query}"

@@ -56,7 +56,7 @@ impl Files {
         Ok(fs::rename(self.path("next.toml"), self.path("shedder.toml"))?)
     }
 
-    /// Adds `run` and its arguments to a command. The interface is [`NIC`] unless the file names any.
+    /// Adds `run` and its arguments to a command. The interface is [`NIC`] unless the file names any, or needs none.
     pub fn run(&self, mut command: Command, flags: &[&str]) -> Result<Command> {
         command
             .arg("run")
@@ -64,7 +64,11 @@ impl Files {
             .arg(self.path("shedder.toml"))
             .arg("--socket")
             .arg(self.path("control.sock"));
-        if !fs::read_to_string(self.path("shedder.toml"))?.contains("interfaces") {
+        let config = fs::read_to_string(self.path("shedder.toml"))?;
+        if !config.contains("interfaces")
+            && !config.contains("attach =")
+            && !flags.contains(&"--kubernetes")
+        {
             command.args(["--iface", NIC]);
         }
         if AT_TC.load(Ordering::Relaxed) && !flags.contains(&"--mode") {
@@ -146,7 +150,13 @@ impl Daemon {
     }
 
     pub fn keep(&self, keep_tier: Tier) -> Result<()> {
-        self.ask(&Request::Override { keep_tier, lasting: secs(3600), service: None }).map(drop)
+        self.ask(&Request::Override {
+            keep_tier,
+            lasting: secs(3600),
+            service: None,
+            replica: None,
+        })
+        .map(drop)
     }
 
     /// Waits for the first service's status to satisfy `check`.

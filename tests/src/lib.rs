@@ -4,6 +4,8 @@
 //! behind however a run ends. Traffic stays on veth pairs between those namespaces.
 
 pub mod cgroup;
+pub mod cluster;
+pub mod containers;
 pub mod conversation;
 pub mod daemon;
 pub mod database;
@@ -13,6 +15,7 @@ pub mod fuzz;
 pub mod host;
 pub mod integrity;
 pub mod load;
+pub mod node;
 pub mod packets;
 pub mod page;
 pub mod peers;

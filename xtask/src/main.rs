@@ -3,6 +3,8 @@
 #[path = "../../shedder-user/bpf_toolchain.rs"]
 mod bpf_toolchain;
 mod files;
+mod image;
+mod node;
 mod package;
 mod setup;
 mod shell;
@@ -13,6 +15,8 @@ use std::{ffi::OsString, os::unix::process::CommandExt, path::PathBuf, process::
 use anyhow::{Context, Result};
 use clap::Parser;
 use shell::{Profile, as_root, cargo, run, target_dir};
+
+const KUBERNETES: &str = "--features=shedder-user/kubernetes";
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -33,14 +37,19 @@ enum Task {
     },
     /// Check formatting, and run clippy with warnings denied, on the BPF crate too
     Lint,
-    /// Run a benchmark: packet, overload, control, servers, refuse, daemon or replay
+    /// Run a benchmark: see docs/benchmarks.md
     Bench(LabArguments),
     /// Run the verdict and lifecycle tests, and the systemd unit, on Debian's kernels under QEMU
     Vm {
         #[arg(default_values = ["6.1", "6.12"])]
         series: Vec<String>,
     },
-    /// Build a .deb and a tarball in target/package
+    /// Install the chart and the image on a real kubelet under QEMU, and shed on an annotated pod
+    Cluster {
+        #[arg(default_value = "6.12")]
+        series: String,
+    },
+    /// Build a .deb, a tarball and an OCI image in target/package
     Package,
     /// Run steady traffic through a daemon under random faults
     Soak(LabArguments),
@@ -79,7 +88,16 @@ fn main() -> Result<()> {
         }
         Task::Package => {
             setup::tools(&[("dpkg-deb", "dpkg")])?;
-            package::build(&build(Profile::Release)?.join("shedder"))
+            run(cargo("build").args(["--release", "--package", "shedder-user", KUBERNETES]))?;
+            package::build(&Profile::Release.directory().join("shedder"))
+        }
+        Task::Cluster { series } => {
+            setup::tools(
+                &[setup::VM_TOOLS, &[("containerd", "containerd"), ("runc", "runc")]].concat(),
+            )?;
+            let built = build_with_lab(Profile::Test, true)?;
+            let machine = node::build(&series, &built.join("shedder"))?;
+            hand_over(as_root(built.join("shedder-lab"))?.arg("cluster").args(machine))
         }
         Task::Bench(LabArguments { arguments }) => {
             let is_servers =
@@ -90,7 +108,7 @@ fn main() -> Result<()> {
         Task::Fuzz(LabArguments { arguments }) => {
             // This profile checks for overflow.
             hand_over(
-                Command::new(build_with_lab(Profile::Test)?.join("shedder-lab"))
+                Command::new(build_with_lab(Profile::Test, true)?.join("shedder-lab"))
                     .arg("fuzz")
                     .args(arguments),
             )
@@ -104,8 +122,9 @@ fn build(profile: Profile) -> Result<PathBuf> {
     Ok(profile.directory())
 }
 
-fn build_with_lab(profile: Profile) -> Result<PathBuf> {
-    run(cargo("build").args(["--bin", "shedder", "--bin", "shedder-lab"]).args(profile.flag()))?;
+fn build_with_lab(profile: Profile, with_kubernetes: bool) -> Result<PathBuf> {
+    let flags = profile.flag().into_iter().chain(with_kubernetes.then_some(KUBERNETES));
+    run(cargo("build").args(["--bin", "shedder", "--bin", "shedder-lab"]).args(flags))?;
     Ok(profile.directory())
 }
 
@@ -116,16 +135,23 @@ fn hand_over(command: &mut Command) -> Result<()> {
 
 fn lab(what: &str, tools: &[setup::Tool], arguments: &[OsString]) -> Result<()> {
     setup::tools(tools)?;
+    let with_kubernetes = arguments.iter().any(|argument| argument == "containers");
     hand_over(
-        as_root(build_with_lab(Profile::Release)?.join("shedder-lab"))?.arg(what).args(arguments),
+        as_root(build_with_lab(Profile::Release, with_kubernetes)?.join("shedder-lab"))?
+            .arg(what)
+            .args(arguments),
     )
 }
 
 /// Builds the tests. Returns the executable that needs root, and all the others.
 fn build_tests() -> Result<(PathBuf, Vec<PathBuf>)> {
-    run(cargo("test").arg("--no-run"))?;
-    let listing =
-        shell::output(cargo("test").args(["--no-run", "--quiet", "--message-format=json"]))?;
+    run(cargo("test").args(["--no-run", KUBERNETES]))?;
+    let listing = shell::output(cargo("test").args([
+        "--no-run",
+        KUBERNETES,
+        "--quiet",
+        "--message-format=json",
+    ]))?;
     let executables = listing.lines().filter_map(|artifact| {
         let (profile, rest) = artifact.split_once("\"profile\":")?.1.split_once('}')?;
         let path = rest.split_once("\"executable\":\"")?.1.split_once('"')?.0;
@@ -141,13 +167,20 @@ fn test(filter: Option<&str>) -> Result<()> {
     setup::tools(setup::NETWORK_TOOLS)?;
     let (kernel_tests, others) = build_tests()?;
     others.iter().try_for_each(|tests| run(Command::new(tests).args(filter)))?;
-    run(cargo("test").arg("--doc").args(filter))?;
+    run(cargo("test").args(["--doc", KUBERNETES]).args(filter))?;
     run(as_root(kernel_tests)?.args(filter))
 }
 
 fn lint() -> Result<()> {
     run(cargo("fmt").args(["--all", "--check"]))?;
-    run(cargo("clippy").args(["--workspace", "--all-targets", "--", "--deny", "warnings"]))?;
+    run(cargo("clippy").args([
+        "--workspace",
+        "--all-targets",
+        KUBERNETES,
+        "--",
+        "--deny",
+        "warnings",
+    ]))?;
     let mut clippy = cargo("clippy");
     bpf_toolchain::configure(&mut clippy, &target_dir().join("bpf-objects"));
     run(clippy.args(["--", "--deny", "warnings"]))

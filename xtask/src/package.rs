@@ -1,4 +1,4 @@
-//! A .deb and a tarball, from one tree.
+//! A .deb and a tarball, from one tree, and an OCI image.
 
 use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
@@ -10,12 +10,14 @@ use crate::{
 };
 
 /// Where each file or directory of the repository goes.
-const FILES: [(&str, &str); 9] = [
+const FILES: [(&str, &str); 11] = [
     ("shedder-user/dist/shedder.toml", "etc/shedder/shedder.toml"),
     ("shedder-user/dist/shedder.service", "usr/lib/systemd/system/shedder.service"),
     ("shedder-user/dist/alerts.yml", "usr/share/shedder/alerts.yml"),
     ("shedder-user/dist/dashboard.json", "usr/share/shedder/dashboard.json"),
     ("shedder-user/dist/examples", "usr/share/shedder/examples"),
+    ("shedder-user/dist/chart", "usr/share/shedder/chart"),
+    ("shedder-user/dist/containers.conf", "usr/share/shedder/containers.conf"),
     ("docs", "usr/share/doc/shedder/docs"),
     ("README.md", "usr/share/doc/shedder/README.md"),
     ("LICENSE-MIT", "usr/share/doc/shedder/copyright"),
@@ -44,6 +46,10 @@ pub fn install(binary: &Path, root: &Path) -> Result<()> {
     output(Command::new(binary).arg("manual").arg(&pages))?;
     output(Command::new("gzip").args(["-9", "--no-name", "--recursive"]).arg(pages))?;
     output(Command::new("chmod").args(["--recursive", "u=rwX,go=rX"]).arg(root)).map(drop)
+}
+
+pub fn image(binary: &Path, archive: &Path) -> Result<()> {
+    crate::image::build(binary, env!("CARGO_PKG_VERSION"), &["run"], archive)
 }
 
 pub fn build(binary: &Path) -> Result<()> {
@@ -81,6 +87,7 @@ pub fn build(binary: &Path) -> Result<()> {
     fs::set_permissions(&debian, fs::Permissions::from_mode(0o755))?;
     run(Command::new("dpkg-deb").args(["--root-owner-group", "--build"]).args([&root, &out]))?;
     fs::remove_dir_all(root)?;
+    image(binary, &out.join(format!("shedder-{version}-image.tar")))?;
     eprintln!("xtask: the packages are in {}", out.display());
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    files::{copy, write},
+    files::{copy, copy_with_libraries, empty, write},
     package::install,
     shell::{output, run, target_dir, which},
 };
@@ -37,7 +37,7 @@ const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/lib/systemd/systemd-execut
 const VERDICTS: [&str; 2] = ["VERDICT tests 0", "VERDICT unit 0"];
 
 /// Downloads and unpacks the newest cloud kernel of a series, once. Returns its directory and release.
-fn kernel(series: &str) -> Result<(PathBuf, String)> {
+pub fn kernel(series: &str) -> Result<(PathBuf, String)> {
     let directory = target_dir().join("vm").join(series);
     let modules = directory.join("lib/modules");
     if !directory.join("ready").exists() {
@@ -72,21 +72,8 @@ fn kernel(series: &str) -> Result<(PathBuf, String)> {
     Ok((directory, release))
 }
 
-fn copy_with_libraries(program: &Path, to: &Path, root: &Path) -> Result<()> {
-    copy(program, to)?;
-    let listing = Command::new("ldd").arg(program).output()?.stdout;
-    let listing = String::from_utf8(listing)?;
-    let libraries = listing.split_whitespace().filter_map(|word| word.strip_prefix('/'));
-    libraries
-        .filter(|library| !root.join(library).exists())
-        .try_for_each(|library| copy(&Path::new("/").join(library), &root.join(library)))
-}
-
 fn initramfs(kernel: &Path, release: &str, tests: &Path, built: &Path) -> Result<PathBuf> {
-    let root = kernel.join("root");
-    if root.exists() {
-        fs::remove_dir_all(&root)?;
-    }
+    let root = empty(kernel.join("root"))?;
     install(&built.join("shedder"), &root)?;
     let programs =
         PROGRAMS.map(|name| (which(name).unwrap_or_default(), format!("usr/bin/{name}")));
@@ -100,6 +87,13 @@ fn initramfs(kernel: &Path, release: &str, tests: &Path, built: &Path) -> Result
             copy_with_libraries(&from, &root.join(to), &root)?;
         }
     }
+    write(&root.join("check-unit"), include_str!("../vm/check-unit.sh"))?;
+    pack(kernel, release, &MODULES, include_str!("../vm/init.sh"))
+}
+
+/// Makes an initial file system of the `root` beside a kernel, with these modules and this first script.
+pub fn pack(kernel: &Path, release: &str, modules: &[&str], init: &str) -> Result<PathBuf> {
+    let root = kernel.join("root");
     let mut modprobe = Command::new(which("modprobe").context("no modprobe")?);
     modprobe
         .args([
@@ -111,7 +105,7 @@ fn initramfs(kernel: &Path, release: &str, tests: &Path, built: &Path) -> Result
             "--dirname",
         ])
         .arg(kernel)
-        .args(MODULES);
+        .args(modules);
     let (listing, mut seen) = (output(&mut modprobe)?, Vec::new());
     for module in listing.lines().filter_map(|line| line.strip_prefix("insmod ")?.split(' ').next())
     {
@@ -121,8 +115,7 @@ fn initramfs(kernel: &Path, release: &str, tests: &Path, built: &Path) -> Result
             seen.push(module);
         }
     }
-    write(&root.join("init"), include_str!("../vm/init.sh"))?;
-    write(&root.join("check-unit"), include_str!("../vm/check-unit.sh"))?;
+    write(&root.join("init"), include_str!("../vm/boot.sh").to_owned() + init)?;
     output(
         Command::new("sh")
             .args(["-ec", "chmod +x init; find . | cpio --quiet -o -H newc -R 0:0 > ../initramfs"])

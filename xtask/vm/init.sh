@@ -1,27 +1,6 @@
-#!/usr/bin/busybox sh
-# The virtual machine's first process: runs the tests, then hands over to systemd to try the unit.
-export PATH=/usr/bin:/bin
-if [ ! -e /moved ]; then
-  # systemd's sandboxing cannot pivot away from the initial file system.
-  busybox mkdir /new && busybox mount -t tmpfs -o mode=755 root /new
-  for entry in /*; do [ "$entry" = /new ] || busybox cp -a "$entry" /new/; done
-  busybox touch /new/moved
-  exec busybox switch_root /new /init
-fi
-busybox mkdir -p /bin /proc /sys /dev /tmp /run /var/tmp /etc/systemd/system
-busybox mount -t proc proc /proc
-busybox --install -s /bin
-chmod 1777 /tmp /var/tmp
-mount -t sysfs sysfs /sys
-mount -t devtmpfs dev /dev
-mount -t cgroup2 cgroup2 /sys/fs/cgroup
-for module in /modules/*; do insmod "$module"; done
-# busybox's shell prefers its own applets, and its `ip` cannot make a veth pair.
-rm /bin/sh
-ln -s /usr/bin/dash /bin/sh
-
+# Runs the tests, then hands over to systemd to try the unit.
 status=0
-for filter in verdicts:: replies:: turns:: requests::after_a_reset lifecycle:: timing:: timing_links:: joins:: devices:: neighbours:: virtio; do
+for filter in verdicts:: replies:: turns:: requests::after_a_reset lifecycle:: timing:: timing_links:: joins:: devices:: neighbours:: containers::replicas_ virtio; do
   # These take tools or files that are not here, or frames that only a later kernel can split.
   CI=true SHEDDER_IN_VM=1 tests --color never --skip captured_frames --skip xdp_filter --skip across_fragments "$filter" || status=1
 done

@@ -11,7 +11,7 @@ use crate::{
     flow::{Flow, FlowHash, Keys, Seen},
     mptcp::{Listener, Mptcp},
     packet::{ACK, FIN, RST, SYN, Tuple},
-    rules::{MaybeTier, Rules},
+    rules::{MaybeTier, Rules, Zone},
     word::Nanos,
 };
 
@@ -24,13 +24,18 @@ const JOIN_REPORT_GAP: Nanos = 100_000_000;
 pub enum Scope {
     ProtectedAndObserved,
     Observed,
+    /// The protected ones of replicas.
+    Inside,
 }
 
 /// A first look at the server's port, which is all that most other traffic costs.
 #[inline(always)]
 pub fn is_of_interest(rules: &Rules, port: u16, scope: Scope) -> bool {
-    scope == Scope::ProtectedAndObserved && rules.lists_tcp(port)
-        || rules.observed_port(port).is_some()
+    match scope {
+        Scope::Inside => rules.lists_tcp(Zone::Inside, port),
+        Scope::ProtectedAndObserved if rules.lists_tcp(Zone::Host, port) => true,
+        _ => rules.observed_port(port).is_some(),
+    }
 }
 
 /// Notes a segment, and reports it if it is news. `None` only says that it went no further.
@@ -43,13 +48,16 @@ pub fn observe(
     details: &impl Details,
 ) -> Option<()> {
     let (rules, tuple) = (maps.rules()?, &segment.tuple);
+    let (number, zone) =
+        (tuple.destination_port(), if scope == Scope::Inside { Zone::Inside } else { Zone::Host });
     let protected = match scope {
-        Scope::ProtectedAndObserved => {
-            rules.port(true, tuple.destination_port(), tuple.destination)
-        }
         Scope::Observed => None,
+        _ => rules.port(zone, true, number, tuple.destination),
     };
-    let port = protected.or_else(|| rules.observed_port(tuple.destination_port()))?;
+    let port = match protected {
+        None if zone == Zone::Host => rules.observed_port(number)?,
+        _ => protected?,
+    };
     let hash = maps.keys()?.hash(tuple, 0);
     let connection = Connection {
         maps,

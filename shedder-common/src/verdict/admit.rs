@@ -85,7 +85,7 @@ fn judge(
     let serial =
         if headers.tcp { packet.seq } else { quic::source_id(frame, headers).unwrap_or(0) };
     let hash = maps.settings()?.keys.hash(&packet.tuple, serial);
-    let source = arrival.source()?;
+    let source = arrival.source(maps)?;
     let flow = Flow::new(maps.flow(hash.flow_slot())?, hash);
     // Plain UDP has no flows: every datagram is a first attempt.
     let has_flow = headers.tcp || port.is(Protocol::Quic);

@@ -6,7 +6,7 @@ use crate::{
     gate::{Gate, Meter},
     maps::{Maps, Nanos, Sample},
     packet::{Address, Frame, Headers, Packet, Skip, Tuple},
-    rules::{Port, Protocol, Rules, ServiceId, Source},
+    rules::{Port, Protocol, Rules, ServiceId, Source, Zone},
 };
 
 /// A packet to a protected port.
@@ -26,16 +26,25 @@ impl<'a> Arrival<'a> {
         let Some(packet) = frame.packet(headers) else { return Err(unparsed(maps)) };
         let Some(rules) = maps.rules() else { return Err(Reason::Unprotected) };
         let tuple = &packet.tuple;
-        match rules.port(headers.tcp, tuple.destination_port(), tuple.destination) {
+        match rules.port(maps.zone(), headers.tcp, tuple.destination_port(), tuple.destination) {
             Some(port) => Ok(Self { rules, packet, port }),
             None => Err(Reason::Unprotected),
         }
     }
 
     #[inline(always)]
-    pub(super) fn source(&self) -> Option<Source> {
-        self.rules.source(self.packet.tuple.source, self.port.service())
+    pub(super) fn source(&self, maps: &impl Maps) -> Option<Source> {
+        let address = self.packet.tuple.source;
+        let source = self.rules.source(address, self.port.service())?;
+        let is_probe = may_be_probe(maps, self.port, source) && maps.is_first_hand(address);
+        Some(if is_probe { source.exempted() } else { source })
     }
+}
+
+/// What the node forwards with SNAT has its address too.
+#[inline(always)]
+pub(super) fn may_be_probe(maps: &impl Maps, port: Port, source: Source) -> bool {
+    maps.zone() == Zone::Inside && port.is_probed() && source.is_at_node()
 }
 
 #[inline(always)]

@@ -6,6 +6,7 @@
 //! most flows out before they retransmit anyway.
 
 use super::{
+    arrival::may_be_probe,
     join::may_be_join,
     outcome::{Outcome, Reason, Verdict},
 };
@@ -36,11 +37,11 @@ pub fn refuse_flood(maps: &impl Maps, packet: &Packet) -> Option<Outcome> {
         return None;
     }
     let (rules, tuple) = (maps.rules()?, &packet.tuple);
-    let port = rules.port(true, tuple.destination_port(), tuple.destination)?;
+    let port = rules.port(maps.zone(), true, tuple.destination_port(), tuple.destination)?;
     let service = port.service();
     let source = rules.source(tuple.source, service)?;
     // A quota must count the attempt, and does not count a retransmission.
-    if source.is_exempt() || source.group().is_some() {
+    if source.is_exempt() || source.group().is_some() || may_be_probe(maps, port, source) {
         return None;
     }
     let (tier, marking) = classify(rules, port, source, packet.dscp);

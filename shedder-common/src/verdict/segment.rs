@@ -70,5 +70,5 @@ fn inherited_tier(maps: &impl Maps, arrival: &Arrival) -> Option<Tier> {
     if let Seen::Admitted { tier, as_retry } = flow.recall(maps.now()) {
         return Some(if as_retry { tier.for_retry() } else { tier });
     }
-    Some(presumed_tier(rules, *port, arrival.source()?, packet.dscp))
+    Some(presumed_tier(rules, *port, arrival.source(maps)?, packet.dscp))
 }

@@ -129,7 +129,7 @@ fn claim<'m>(
         maps.count_turn(port.service(), |counters| counters.untracked += 1);
         return None;
     };
-    let source = arrival.source()?;
+    let source = arrival.source(maps)?;
     // A quota applies to each turn anew, so what it made of the SYN must not stick.
     let tier = admitted.filter(|_| source.group().is_none());
     let tier = tier.unwrap_or_else(|| presumed_tier(rules, *port, source, packet.dscp));
@@ -148,7 +148,7 @@ enum Asked {
 /// Starts a turn: its tier after the quota, and its time.
 #[inline(always)]
 fn begin(maps: &impl Maps, arrival: &Arrival, slot: &Slot) -> Option<()> {
-    let (source, now) = (arrival.source()?, maps.now());
+    let (source, now) = (arrival.source(maps)?, maps.now());
     let mut tier = Tier::from_bits(slot.tier.get().into());
     if source.is_exempt() {
         tier = Tier::P0;

@@ -5,15 +5,24 @@ use core::ffi::c_void;
 use shedder_common::{
     mark::IpStart,
     opaque,
-    packet::Network,
+    packet::{Address, Network},
     reply::{Buffer, Written},
+    rules::Zone,
 };
 
 /// A program's context.
 pub trait Place: Copy {
+    const ZONE: Zone = Zone::Host;
+
     fn context(self) -> *mut c_void;
     /// The index of the interface.
     fn device(self) -> u32;
+
+    /// Whether the frame still belongs to the socket that sent it, and that has this address.
+    #[inline(always)]
+    fn is_first_hand(self, _source: Address) -> bool {
+        false
+    }
 }
 
 /// The frame in a context, and what can be done with it.

@@ -6,7 +6,6 @@ use aya_ebpf::{
     bindings::{
         BPF_F_CURRENT_NETNS, BPF_RB_NO_WAKEUP, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_sock_tuple,
     },
-    btf_maps::PerCpuArray,
     helpers::{bpf_ktime_get_ns, bpf_sk_release, bpf_skc_lookup_tcp},
 };
 use aya_log_ebpf::{
@@ -15,15 +14,15 @@ use aya_log_ebpf::{
 };
 use shedder_common::{
     Tier, bucket,
-    counters::{GroupCounters, ServiceCounters, TurnCounters},
+    counters::{GroupCounters, PINNED_SERVICES, ServiceCounters, TurnCounters},
     fair,
     flow::Trace,
     gate::Gate,
     maps::{AllServices, GroupShared, Maps, Nanos, Sample, Settings, Shared, Word},
     mptcp::ListenerSlot,
-    packet::Tuple,
+    packet::{Address, Tuple},
     reply::Reply,
-    rules::{GroupId, Rules, ServiceId},
+    rules::{GroupId, Rules, ServiceId, Zone},
     turns,
 };
 
@@ -51,8 +50,8 @@ impl Place for Nowhere {
 }
 
 #[inline(always)]
-fn with_mut<T, const N: usize>(map: &PerCpuArray<T, N>, index: usize, update: impl FnOnce(&mut T)) {
-    if let Some(value) = map.get_ptr_mut(index as u32) {
+fn with_mut<T>(own: Option<*mut T>, update: impl FnOnce(&mut T)) {
+    if let Some(value) = own {
         // SAFETY: the value is this CPU's own, softirqs do not nest, and no caller nests on one map.
         update(unsafe { &mut *value });
     }
@@ -121,6 +120,16 @@ impl<P: Place> Maps for Kernel<P> {
     }
 
     #[inline(always)]
+    fn zone(&self) -> Zone {
+        P::ZONE
+    }
+
+    #[inline(always)]
+    fn is_first_hand(&self, source: Address) -> bool {
+        self.0.is_first_hand(source)
+    }
+
+    #[inline(always)]
     fn watch(&self, slot: u32) -> Option<&Word> {
         maps::WATCHES.get().get(slot as usize)
     }
@@ -142,7 +151,11 @@ impl<P: Place> Maps for Kernel<P> {
 
     #[inline(always)]
     fn count(&self, service: ServiceId, update: impl FnOnce(&mut ServiceCounters)) {
-        with_mut(&maps::COUNTERS, service.index(), update);
+        let counters = match service.index().checked_sub(PINNED_SERVICES) {
+            None => maps::COUNTERS.get_ptr_mut(service.index() as u32),
+            Some(more) => maps::MORE_COUNTERS.get_ptr_mut(more as u32),
+        };
+        with_mut(counters, update);
     }
 
     #[inline(always)]
@@ -163,17 +176,17 @@ impl<P: Place> Maps for Kernel<P> {
 
     #[inline(always)]
     fn count_turn(&self, service: ServiceId, update: impl FnOnce(&mut TurnCounters)) {
-        with_mut(&maps::TURN_COUNTERS, service.index(), update);
+        with_mut(maps::TURN_COUNTERS.get_ptr_mut(service.index() as u32), update);
     }
 
     #[inline(always)]
     fn count_group(&self, group: GroupId, update: impl FnOnce(&mut GroupCounters)) {
-        with_mut(&maps::GROUP_COUNTERS, group.index(), update);
+        with_mut(maps::GROUP_COUNTERS.get_ptr_mut(group.index() as u32), update);
     }
 
     #[inline(always)]
     fn count_unparsed(&self) {
-        with_mut(&maps::UNPARSED, 0, |count| *count += 1);
+        with_mut(maps::UNPARSED.get_ptr_mut(0), |count| *count += 1);
     }
 
     #[inline(always)]

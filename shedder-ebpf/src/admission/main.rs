@@ -33,7 +33,14 @@ fn shedder(context: XdpContext) -> u32 {
 #[classifier]
 #[inline(always)]
 fn shedder_tc(context: TcContext) -> i32 {
-    steps::run(Tc(context.skb.skb)) as i32
+    steps::run(Tc::<false>(context.skb.skb)) as i32
+}
+
+/// For containers' own interfaces.
+#[classifier]
+#[inline(always)]
+fn shedder_ct(context: TcContext) -> i32 {
+    steps::run(Tc::<true>(context.skb.skb)) as i32
 }
 
 /// Tells the daemon the time on the admission program's clock, which no system call gives.

@@ -38,10 +38,19 @@ pub trait Calls: Hook {
 }
 
 macro_rules! calls {
-    ($hook:ident, $context:ty, $send:ident, $join:ident, $mptcp:ident) => {
-        $crate::steps::calls!(@global $hook, $context, $send = send());
-        $crate::steps::calls!(@global $hook, $context, $join = join(option));
-        $crate::steps::calls!(@global $hook, $context, $mptcp = mptcp());
+    (@global $hook:ty = $new:ident, $context:ty, $name:ident = $step:ident($($number:ident),*)) => {
+        #[unsafe(no_mangle)]
+        #[inline(never)]
+        fn $name(context: *mut $context, $($number: u32),*) -> u32 {
+            // Were it unused, callers would not pass it, and the verifier requires it.
+            let hook: $hook = $new(core::hint::black_box(context));
+            $crate::steps::$step(hook, $($number),*).unwrap_or(0)
+        }
+    };
+    ($hook:ty = $new:ident, $context:ty, $send:ident, $join:ident, $mptcp:ident) => {
+        $crate::steps::calls!(@global $hook = $new, $context, $send = send());
+        $crate::steps::calls!(@global $hook = $new, $context, $join = join(option));
+        $crate::steps::calls!(@global $hook = $new, $context, $mptcp = mptcp());
 
         impl $crate::steps::Calls for $hook {
             #[inline(always)]
@@ -58,14 +67,6 @@ macro_rules! calls {
             fn mptcp(self) -> u32 {
                 $mptcp(self.0)
             }
-        }
-    };
-    (@global $hook:ident, $context:ty, $name:ident = $step:ident($($number:ident),*)) => {
-        #[unsafe(no_mangle)]
-        #[inline(never)]
-        fn $name(context: *mut $context, $($number: u32),*) -> u32 {
-            // Were it unused, callers would not pass it, and the verifier requires it.
-            $crate::steps::$step($hook(core::hint::black_box(context)), $($number),*).unwrap_or(0)
         }
     };
 }
@@ -102,7 +103,7 @@ fn look<H: Hook>(hook: H, frame: &impl Frame, headers: &Headers) -> ControlFlow<
     let maps = Kernel(hook);
     let triage = verdict::triage(frame, &maps, headers);
     // The owner of a completed handshake takes the place of the source address.
-    let owner = |(service, tier): (ServiceId, Tier)| 1 << 8 | service.index() << 2 | tier.index();
+    let owner = |(service, tier): (ServiceId, Tier)| 1 << 10 | service.index() << 2 | tier.index();
     let found = match triage {
         Triage::Pass(_) => return Break(H::PASS),
         Triage::Attempt => {

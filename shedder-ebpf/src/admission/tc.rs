@@ -14,8 +14,9 @@ use aya_ebpf::{
 };
 use shedder_common::{
     mark::IpStart,
-    packet::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Network},
+    packet::{Address, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Network},
     reply::{Buffer, Written},
+    rules::Zone,
 };
 
 use crate::hook::{Hook, Place, bounds_at, bytes_of, within};
@@ -25,11 +26,14 @@ const LOOPBACK: u32 = 1;
 
 /// The context that the kernel passed, which is valid for the whole run.
 #[derive(Clone, Copy)]
-pub struct Tc(pub *mut __sk_buff);
+pub struct Tc<const INSIDE: bool>(pub *mut __sk_buff);
 
-crate::steps::calls!(Tc, __sk_buff, tc_send, tc_join, tc_mptcp);
+crate::steps::calls!(Tc<false> = Tc, __sk_buff, tc_send, tc_join, tc_mptcp);
+crate::steps::calls!(Tc<true> = Tc, __sk_buff, ct_send, ct_join, ct_mptcp);
 
-impl Place for Tc {
+impl<const INSIDE: bool> Place for Tc<INSIDE> {
+    const ZONE: Zone = if INSIDE { Zone::Inside } else { Zone::Host };
+
     #[inline(always)]
     fn context(self) -> *mut c_void {
         self.0.cast()
@@ -40,9 +44,25 @@ impl Place for Tc {
         // SAFETY: the context is valid.
         unsafe { (*self.0).ifindex }
     }
+
+    /// A buffer keeps its socket across a veth, until a stack receives or forwards it.
+    #[inline(always)]
+    fn is_first_hand(self, source: Address) -> bool {
+        // SAFETY: the context is valid, and so is a socket that it names. Its fields are read one by one, as
+        // the verifier insists.
+        unsafe {
+            let Some(socket) = (*self.0).__bindgen_anon_2.sk.as_ref() else { return false };
+            let word = |word: &u32| u64::from(u32::from_be(core::ptr::read_volatile(word)));
+            if source.is_v4() {
+                return word(&socket.src_ip4) == source.low & 0xffff_ffff;
+            }
+            let [a, b, c, d] = &socket.src_ip6;
+            source == Address { high: word(a) << 32 | word(b), low: word(c) << 32 | word(d) }
+        }
+    }
 }
 
-impl Hook for Tc {
+impl<const INSIDE: bool> Hook for Tc<INSIDE> {
     /// On to the next program or filter.
     const PASS: u32 = TC_ACT_UNSPEC as u32;
     const DROP: u32 = TC_ACT_SHOT as u32;

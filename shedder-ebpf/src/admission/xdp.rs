@@ -24,7 +24,7 @@ use crate::hook::{Hook, Place, bounds_at, bytes_of, within};
 #[derive(Clone, Copy)]
 pub struct Xdp(pub *mut xdp_md);
 
-crate::steps::calls!(Xdp, xdp_md, xdp_send, xdp_join, xdp_mptcp);
+crate::steps::calls!(Xdp = Xdp, xdp_md, xdp_send, xdp_join, xdp_mptcp);
 
 impl Place for Xdp {
     #[inline(always)]

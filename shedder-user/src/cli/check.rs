@@ -8,8 +8,8 @@ use shedder_common::{Dscp, Tier};
 use super::output::print;
 use crate::{
     config::{
-        ActionName, Combine, Config, LIFELINES, Law, NamedDscp, Prefix, Scrape, Service, Shed,
-        Signal, SignalKind, Source,
+        ActionName, Attach, Combine, Config, LIFELINES, Law, NamedDscp, Prefix, Scrape, Service,
+        Shed, Signal, SignalKind, Source,
     },
     rules::{Ids, compile},
     text::{self, list, printable},
@@ -20,11 +20,14 @@ use crate::{
 pub struct Check {
     /// The file to check
     file: PathBuf,
+    /// It is for `run --kubernetes`, and so need have no service
+    #[arg(long)]
+    kubernetes: bool,
 }
 
 impl Check {
     pub fn run(self) -> Result<()> {
-        let config = Source::file(&self.file).load()?;
+        let config = Source { kubernetes: self.kubernetes, ..Source::file(&self.file) }.load()?;
         compile(&config, &Ids::default().carried_to(&config))?;
         print(&render(&config)?)
     }
@@ -42,7 +45,7 @@ fn prefixes(prefixes: &[Prefix], if_none: &str) -> String {
 fn render(config: &Config) -> Result<String> {
     let mut out = String::from("The configuration is valid.\n\n");
     let interfaces = if config.interfaces.is_empty() {
-        "none; give --iface".into()
+        if config.has_service(Attach::Host) { "none; give --iface" } else { "none" }.into()
     } else {
         list(&config.interfaces)
     };
@@ -90,7 +93,12 @@ fn describe(out: &mut String, service: &Service, default_tier: Tier) -> Result<(
         let tier = ports.tier.take().unwrap_or(default_tier);
         writeln!(out, "  port {ports} is {tier}{except}")?;
     }
-    writeln!(out, "  destinations: {}", prefixes(&service.addresses, "any"))?;
+    let anywhere = if service.attach == Attach::Inside {
+        "each container's own, judged inside it"
+    } else {
+        "any"
+    };
+    writeln!(out, "  destinations: {}", prefixes(&service.addresses, anywhere))?;
     let actions = Tier::ALL[1..]
         .iter()
         .map(|tier| format!("{tier} {}", ActionName::from(service.actions[tier.index()])));

@@ -29,7 +29,7 @@ pub struct Explain {
     /// The destination port
     #[arg(long, value_name = "N")]
     port: u16,
-    /// The destination address, if the service lists `addresses`
+    /// The destination address, if the service lists `addresses` or has replicas
     #[arg(long, value_name = "IP")]
     to: Option<IpAddr>,
     /// The kind of connection
@@ -72,7 +72,7 @@ impl Explain {
                 writeln!(out, "at keep-tier {}: {}", keep.index(), fate(&protected, keep as u8))?;
             }
         } else {
-            writeln!(out, "now: {}", fate_now(&protected, &self.daemon.status()?)?)?;
+            writeln!(out, "now: {}", fate_now(&protected, &self.daemon.status()?.flattened())?)?;
         }
         print(&out)
     }

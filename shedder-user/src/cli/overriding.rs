@@ -20,6 +20,9 @@ pub struct Override {
     /// Only this service
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
+    /// Only this replica
+    #[arg(long, value_name = "NAME")]
+    replica: Option<String>,
     /// End the override now
     #[arg(long, conflicts_with_all = ["keep_tier", "lasting"])]
     clear: bool,
@@ -29,10 +32,12 @@ pub struct Override {
 
 impl Override {
     pub fn run(self) -> Result<()> {
-        let Self { service, daemon, .. } = self;
+        let Self { service, replica, daemon, .. } = self;
         daemon.tell(&match self.keep_tier.zip(self.lasting) {
-            Some((keep_tier, lasting)) => Request::Override { keep_tier, lasting, service },
-            None => Request::ClearOverride { service },
+            Some((keep_tier, lasting)) => {
+                Request::Override { keep_tier, lasting, service, replica }
+            }
+            None => Request::ClearOverride { service, replica },
         })
     }
 }

@@ -21,6 +21,9 @@ pub struct Report {
     /// Only for this service [default: all that have the signal]
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
+    /// Only for this replica
+    #[arg(long, value_name = "NAME")]
+    replica: Option<String>,
     /// How long the value holds before the signal becomes unknown
     #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "10s")]
     ttl: Duration,
@@ -30,11 +33,11 @@ pub struct Report {
 
 impl Report {
     pub fn run(self) -> Result<()> {
-        let Self { name, value, service, ttl: lasting, daemon } = self;
+        let Self { name, value, service, replica, ttl: lasting, daemon } = self;
         // JSON has no way to carry these to the daemon, which checks the rest.
         if !value.is_finite() {
             bail!(ConfigError(format!("{value} is not a reading; give a number of zero or more")));
         }
-        daemon.tell(&Request::Report { name, value, lasting, service })
+        daemon.tell(&Request::Report { name, value, lasting, service, replica })
     }
 }

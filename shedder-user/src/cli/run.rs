@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 
 use super::{client::Daemon, suggest};
 use crate::{
-    config::{ConfigError, DEFAULT_PATH, MetricsAddress, Mode, Source},
+    config::{Attach, ConfigError, DEFAULT_PATH, MetricsAddress, Mode, Source},
     daemon, logging, text,
 };
 
@@ -40,6 +40,7 @@ impl Run {
         logging::init(self.log_level.or_else(from_environment).unwrap_or(log::LevelFilter::Info));
         if self.source.config.is_none()
             && self.source.ports.is_empty()
+            && !self.source.kubernetes
             && !Path::new(DEFAULT_PATH).exists()
         {
             std::io::stderr().write_all(suggest::dry_run(&self.source)?.as_bytes())?;
@@ -48,7 +49,7 @@ impl Run {
             )));
         }
         let config = self.source.load()?;
-        if config.interfaces.is_empty() {
+        if config.interfaces.is_empty() && config.has_service(Attach::Host) {
             let names = text::list(suggest::interfaces()?);
             bail!(ConfigError(format!(
                 "no interface to attach to; give --iface or set `interfaces` (there are: {names})"

@@ -41,7 +41,16 @@ pub(super) fn headline(status: &Status) -> String {
         None if status.paused => "; PAUSED until `shedder resume`".into(),
         None => String::new(),
     };
-    format!("shedder {}: {}{pause}", status.version, text::list(interfaces))
+    let replicas = status.leaves().filter(|leaf| leaf.replica.is_some()).count();
+    let inside = (replicas > 0).then(|| {
+        format!("attached inside {replicas} {}", if replicas == 1 { "replica" } else { "replicas" })
+    });
+    let places = text::list(interfaces.chain(inside));
+    format!(
+        "shedder {}{}{places}{pause}",
+        status.version,
+        if places.is_empty() { "" } else { ": " }
+    )
 }
 
 /// The pressure and what comes of it, on one line.
@@ -85,6 +94,20 @@ fn requests(service: &ServiceStatus) -> String {
     text::table("  ", ["requests", "admitted", "shed", "would shed"], &rows)
 }
 
+fn table_of(replicas: &[ServiceStatus]) -> String {
+    let row = |replica: &ServiceStatus| {
+        let total =
+            |of: fn(&TierStatus) -> u64| replica.tiers.iter().map(of).sum::<u64>().to_string();
+        let pressure = replica.pressure.map_or("-".into(), |pressure| format!("{pressure:.2}"));
+        let refused = total(|tier| {
+            tier.shed + tier.would_shed + tier.requests_shed + tier.requests_would_shed
+        });
+        [replica.name.clone(), replica.state(), pressure, total(|tier| tier.admitted), refused]
+    };
+    let rows: Vec<_> = replicas.iter().map(row).collect();
+    text::table("  ", ["replica", "state", "pressure", "admitted", "shed"], &rows)
+}
+
 fn render(status: &Status) -> Result<String> {
     let mut out = headline(status) + "\n";
     status.notes.iter().try_for_each(|note| writeln!(out, "  {}", printable(note)))?;
@@ -97,6 +120,9 @@ fn render(status: &Status) -> Result<String> {
             service.law
         )?;
         writeln!(out, "  {}, since {}\n  {}", service.state(), service.since, verdict(service))?;
+        if let Some(replicas) = &service.replicas {
+            write!(out, "\n{}", table_of(replicas))?;
+        }
         if let Some(scope) = &service.scope {
             writeln!(out, "  signals are read for {}", printable(scope))?;
         }

@@ -10,7 +10,8 @@ use shedder_common::{
 use toml::Spanned;
 
 use super::{
-    Combine, Config, Ladder, Law, Prefix, Quota, Rate, Service, Shed, Source, SourceRule, conflict,
+    Attach, Combine, Config, Ladder, Law, Prefix, Quota, Rate, Service, Shed, Source, SourceRule,
+    conflict,
     decode::OrTable,
     dscp,
     error::{Problem, problem},
@@ -41,7 +42,7 @@ pub(super) fn config(mut file: file::File, flags: &Source) -> Result<Config, Pro
     within_limit(file.quota.len(), MAX_GROUPS, "quota groups")?;
     within_limit(file.interfaces.len(), MAX_INTERFACES, "interfaces")?;
     within_limit(count_prefixes(&file), MAX_PREFIXES, "prefixes")?;
-    if file.service.is_empty() {
+    if file.service.is_empty() && !flags.kubernetes {
         let message = "nothing is protected; add a [[service]] with `name` and `ports`".into();
         return Err(Problem { span: None, message });
     }
@@ -66,6 +67,7 @@ pub(super) fn config(mut file: file::File, flags: &Source) -> Result<Config, Pro
         trust_dscp: file.trust_dscp,
         untrusted_may_lower: file.untrusted_dscp == Some(Untrusted::Lower),
         exempt: file.exempt,
+        node: Vec::new(),
         dscp: dscp::table(&file.dscp)?,
         reply_rate: file.reply_rate.unwrap_or(Rate(100_000.0)),
         quotas: file
@@ -92,7 +94,23 @@ fn count_prefixes(file: &file::File) -> usize {
         + file.quota.iter().map(|quota| quota.sources.get_ref().len()).sum::<usize>()
 }
 
-fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
+pub(super) fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
+    if let Some(attach) = file.attach.as_ref().filter(|_| file.is_inside()) {
+        let faults = [
+            (file.cgroup.is_none(), "needs a `cgroup` glob to find the containers by; add one"),
+            (
+                !file.addresses.is_empty(),
+                "protects each container at its own addresses; remove `addresses`",
+            ),
+            (
+                !file.signals.scrapes()?.is_empty(),
+                "cannot `scrape`, since one URL reaches one container; use `shedder report --replica`",
+            ),
+        ];
+        if let Some((_, fault)) = faults.into_iter().find(|(is_there, _)| *is_there) {
+            return Err(problem(attach, format!("attach = \"inside\" {fault}")));
+        }
+    }
     if let Some(tier) = file.evict.iter().find(|tier| tier.get_ref().0 == Tier::P0) {
         return Err(problem(tier, "P0 is never evicted; list only P1, P2 or P3"));
     }
@@ -129,6 +147,8 @@ fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
         observe_ports: file.observe_ports.into_iter().map(Spanned::into_inner).collect(),
         observe_sockets: file.observe_sockets,
         addresses: file.addresses,
+        attach: file.attach.map_or(Attach::Host, Spanned::into_inner),
+        replica: None,
         cgroup: file.cgroup.as_ref().map(cgroup).transpose()?,
         actions,
         retry_after: match file.retry_after {
@@ -151,7 +171,7 @@ fn service(file: file::Service, flags: &Source) -> Result<Service, Problem> {
         scrapes: file.signals.scrapes()?,
         inherit: file.inherit,
         signals: file.signals.check(wants_slowdown)?,
-        rules: file.rule.into_iter().map(rule).collect::<Result<_, _>>()?,
+        rules: file.rule.into_iter().map(rule).collect::<Result<_, Problem>>()?,
     })
 }
 

@@ -1,6 +1,6 @@
 //! A configuration that has passed every check.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use shedder_common::{
     Tier,
@@ -8,7 +8,7 @@ use shedder_common::{
 };
 
 use super::{
-    Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Scrape, Shed, Signal,
+    Attach, Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Scrape, Shed, Signal,
     SignalKind, SocketName,
 };
 
@@ -19,6 +19,8 @@ pub struct Config {
     pub trust_dscp: Vec<Prefix>,
     pub untrusted_may_lower: bool,
     pub exempt: Vec<Prefix>,
+    /// The node's own addresses, which its probes of pods come from. No file gives them.
+    pub node: Vec<Prefix>,
     /// The tier of each DSCP value.
     pub dscp: [Option<Tier>; 64],
     /// The budget for resets and 503 frames, per service.
@@ -27,9 +29,44 @@ pub struct Config {
     pub quotas: Vec<Quota>,
 }
 
+impl Config {
+    pub fn has_service(&self, attach: Attach) -> bool {
+        self.services.iter().any(|service| service.attach == attach)
+    }
+
+    /// Those of the sources that it says anything of.
+    pub fn source_prefixes(&self) -> impl Iterator<Item = &Prefix> {
+        let of_quotas = self.quotas.iter().flat_map(|quota| &quota.sources);
+        let of_rules = self.services.iter().flat_map(Service::source_prefixes);
+        self.trust_dscp
+            .iter()
+            .chain(&self.exempt)
+            .chain(&self.node)
+            .chain(of_quotas)
+            .chain(of_rules)
+    }
+}
+
+/// One network namespace of a service that is attached inside.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Replica {
+    pub service: String,
+    pub name: String,
+    pub cgroups: Vec<PathBuf>,
+    /// The namespace's inode.
+    pub namespace: u64,
+    /// Ports that the node checks its health on.
+    pub probed_ports: Vec<u16>,
+    /// Why its requests are not timed.
+    pub untimed: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Service {
+    /// Unique. A replica's has its own after the service's.
     pub name: String,
+    pub attach: Attach,
+    pub replica: Option<Replica>,
     /// Narrowest first, so that the first to cover a port is the one that applies.
     pub ports: Vec<PortSpec>,
     pub observe_ports: Vec<PortSpec>,
@@ -54,6 +91,21 @@ pub struct Service {
 }
 
 impl Service {
+    /// These settings, for one replica at its addresses.
+    pub fn replicated(&self, replica: &Replica, addresses: &[Prefix]) -> Self {
+        let name = crate::text::replica_label(&replica.service, &replica.name);
+        Self { name, replica: Some(replica.clone()), addresses: addresses.into(), ..self.clone() }
+    }
+
+    /// The name that the operator gave it.
+    pub fn family(&self) -> &str {
+        self.replica.as_ref().map_or(&self.name, |replica| &replica.service)
+    }
+
+    pub fn source_prefixes(&self) -> impl Iterator<Item = &Prefix> {
+        self.rules.iter().flat_map(|rule| &rule.sources)
+    }
+
     /// Whether sockets on this port count towards the service's signals.
     pub fn observes(&self, tcp: bool, port: u16) -> bool {
         self.ports.iter().chain(&self.observe_ports).any(|spec| spec.covers(tcp, port))
@@ -93,6 +145,6 @@ pub struct Quota {
 
 impl Quota {
     pub fn applies_to(&self, service: &Service) -> bool {
-        self.services.is_empty() || self.services.contains(&service.name)
+        self.services.is_empty() || self.services.iter().any(|name| name == service.family())
     }
 }

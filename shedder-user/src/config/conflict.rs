@@ -61,7 +61,8 @@ pub(super) fn ports(service: &file::Service, earlier: &[file::Service]) -> Resul
             return Err(problem(written, format!("{spec} contradicts {other}; keep one of them")));
         }
     }
-    for other in earlier {
+    // Containers have ports of their own.
+    for other in earlier.iter().filter(|other| !other.is_inside() && !service.is_inside()) {
         let clash = service.ports.iter().find_map(|written| {
             let port =
                 other.ports.iter().find_map(|spec| spec.get_ref().overlap(written.get_ref()))?;

@@ -14,6 +14,12 @@ pub(super) fn problem<T>(at: &Spanned<T>, message: impl Into<String>) -> Problem
     Problem { span: Some(at.span()), message: message.into() }
 }
 
+impl From<toml::de::Error> for Problem {
+    fn from(error: toml::de::Error) -> Self {
+        Self { span: error.span(), message: error.message().to_owned() }
+    }
+}
+
 impl Problem {
     pub fn locate(self, path: Option<&Path>, text: &str) -> ConfigError {
         let path = path.map(|path| path.display().to_string());

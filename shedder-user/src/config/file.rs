@@ -6,8 +6,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{
-    ActionName, Combine, InterfaceName, Law, NamedDscp, PortSpec, Prefix, QuotaLimit, Rate, Shed,
-    SocketName,
+    ActionName, Attach, Combine, InterfaceName, Law, NamedDscp, PortSpec, Prefix, QuotaLimit, Rate,
+    Shed, SocketName,
     decode::OrTable,
     signal::SignalsFile,
     value::{Count, Name, Span, TierName, Untrusted},
@@ -39,6 +39,7 @@ pub(super) struct Service {
     pub observe_sockets: Vec<SocketName>,
     #[serde(default)]
     pub addresses: Vec<Prefix>,
+    pub attach: Option<Spanned<Attach>>,
     pub cgroup: Option<Spanned<String>>,
     pub action: Option<OrTable<ActionName, BTreeMap<TierName, ActionName>>>,
     pub retry_after: Option<Spanned<Span>>,
@@ -60,6 +61,12 @@ pub(super) struct Service {
     pub signals: SignalsFile,
     #[serde(default)]
     pub rule: Vec<Rule>,
+}
+
+impl Service {
+    pub fn is_inside(&self) -> bool {
+        self.attach.as_ref().is_some_and(|attach| *attach.get_ref() == Attach::Inside)
+    }
 }
 
 #[derive(Default, Deserialize)]

@@ -36,6 +36,9 @@ pub struct Source {
     /// Count what would be shed, and shed nothing
     #[arg(long)]
     pub dry_run: bool,
+    /// Protect the annotated pods of the node that NODE_NAME names
+    #[arg(long)]
+    pub kubernetes: bool,
 }
 
 const FLAG_SERVICE: &str = "default";
@@ -58,6 +61,9 @@ pub(super) fn apply(file: &mut file::File, flags: &Source) {
     }
     let is_flag_service = |service: &file::Service| service.name.get_ref().0 == FLAG_SERVICE;
     file.service.retain_mut(|service| {
+        if service.is_inside() {
+            return true;
+        }
         let had_ports = !service.ports.is_empty();
         for taken in &flags.ports {
             let rest = |spec: &Spanned<PortSpec>| {
@@ -80,6 +86,7 @@ pub(super) fn apply(file: &mut file::File, flags: &Source) {
             observe_ports: Vec::new(),
             observe_sockets: Vec::new(),
             addresses: Vec::new(),
+            attach: None,
             cgroup: None,
             action: None,
             retry_after: None,

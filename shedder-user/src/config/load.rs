@@ -14,7 +14,9 @@ impl Source {
 
     /// The file to read, if any.
     pub fn path(&self) -> Option<&Path> {
-        self.config.as_deref().or_else(|| self.ports.is_empty().then_some(Path::new(DEFAULT_PATH)))
+        let default = Path::new(DEFAULT_PATH);
+        let is_needed = || self.ports.is_empty() && (!self.kubernetes || default.exists());
+        self.config.as_deref().or_else(|| is_needed().then_some(default))
     }
 
     pub fn load(&self) -> Result<Config, ConfigError> {
@@ -25,7 +27,7 @@ impl Source {
     /// Checks `text` as the file's content, with the flags applied.
     pub fn parse(&self, text: &str) -> Result<Config, ConfigError> {
         toml::from_str(text)
-            .map_err(|error| Problem { span: error.span(), message: error.message().to_owned() })
+            .map_err(Problem::from)
             .and_then(|file| check::config(file, self))
             .map_err(|problem| problem.locate(self.path(), text))
     }

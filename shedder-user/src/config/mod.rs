@@ -1,5 +1,6 @@
 //! The configuration: a file and flags, checked into types that the rest can trust.
 
+pub mod annotations;
 mod check;
 mod checked;
 mod conflict;
@@ -19,7 +20,7 @@ mod tests;
 mod unit;
 mod value;
 
-pub use checked::{Config, Ladder, Quota, Service, SourceRule};
+pub use checked::{Config, Ladder, Quota, Replica, Service, SourceRule};
 pub use dscp::NamedDscp;
 pub use error::ConfigError;
 pub use flags::Source;
@@ -31,6 +32,6 @@ pub use signal::{Signal, SignalKind};
 pub use socket::SocketName;
 pub use unit::Unit;
 pub use value::{
-    ActionName, Combine, InterfaceName, Law, MetricsAddress, Mode, QuotaLimit, Rate, Shed,
+    ActionName, Attach, Combine, InterfaceName, Law, MetricsAddress, Mode, QuotaLimit, Rate, Shed,
     parse_duration,
 };

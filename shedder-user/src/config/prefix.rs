@@ -1,8 +1,13 @@
 //! Address prefixes.
 
-use std::{fmt, net::IpAddr, ops::RangeInclusive, str::FromStr};
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::RangeInclusive,
+    str::FromStr,
+};
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use shedder_common::packet::Address;
 
 use super::decode::deserialize_from_text;
@@ -10,10 +15,21 @@ use super::decode::deserialize_from_text;
 deserialize_from_text!(Prefix);
 
 /// An address prefix; a bare address is a prefix of one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Prefix(IpNet);
 
+impl From<IpAddr> for Prefix {
+    fn from(address: IpAddr) -> Self {
+        Self(address.into())
+    }
+}
+
 impl Prefix {
+    pub const ALL: [Self; 2] = [
+        Self(IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::UNSPECIFIED, 0))),
+        Self(IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::UNSPECIFIED, 0))),
+    ];
+
     /// The addresses covered, numbered as [`Address`] does. An IPv6 prefix never covers IPv4.
     pub fn ranges(self) -> impl Iterator<Item = RangeInclusive<u128>> {
         const MAPPED: RangeInclusive<u128> = 0xffff << 32..=(1 << 48) - 1;

@@ -189,6 +189,7 @@ fn each_limit_is_reached_and_not_passed() {
 #[test]
 fn flags_win_over_the_file_but_never_remove_an_exemption() {
     let flags = Source {
+        kubernetes: false,
         interfaces: vec!["eth7".parse().unwrap()],
         ports: vec!["9050=P0".parse().unwrap()],
         trust_dscp: vec!["::1".parse().unwrap()],

@@ -42,6 +42,10 @@ keywords!(
     /// What needs a token.
     Shed { Connections = "connections", Requests = "requests" }
 );
+keywords!(
+    /// Where a service's packets are judged: on `interfaces`, or in each of its containers.
+    Attach { Host = "host", Inside = "inside" }
+);
 keywords!(Untrusted { Ignore = "ignore", Lower = "lower" });
 keywords!(ActionName { Drop = "drop", Reset = "reset", Http503 = "http-503" });
 keywords!(

@@ -6,7 +6,7 @@ use anyhow::Result;
 use shedder_common::rules::ServiceId;
 
 use crate::{
-    config::{Config, ConfigError, Service},
+    config::{Config, Service},
     rules::{Compiled, Ids, compile},
     text,
 };
@@ -54,14 +54,6 @@ impl Plan {
         };
         let slots = config.services.iter().map(slot).collect();
         Ok((Self { config: Arc::new(config), ids: Arc::new(ids), slots }, compiled))
-    }
-
-    pub fn id_of(&self, name: &str) -> Result<ServiceId, ConfigError> {
-        let found = self.slots.iter().find(|slot| slot.service.name == name);
-        found.map(|slot| slot.id).ok_or_else(|| {
-            let known = text::list(self.ids.services.keys());
-            ConfigError(format!("there is no service {name:?}; the daemon has {known}"))
-        })
     }
 
     /// The slots of the services that `earlier` does not have.

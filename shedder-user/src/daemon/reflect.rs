@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::config::Config;
 
-const SWITCH: &str = "/proc/sys/net/ipv4/tcp_reflect_tos";
+pub const SWITCH: &str = "/proc/sys/net/ipv4/tcp_reflect_tos";
 
 /// Turns the setting off again when dropped, if it was this daemon that turned it on.
 #[derive(Default)]
@@ -17,7 +17,9 @@ pub struct Reflection {
 impl Reflection {
     pub fn provide_for(config: &Config) -> Result<Self> {
         let is_on = || fs::read_to_string(SWITCH).is_ok_and(|text| text.trim() == "1");
-        if config.services.iter().any(|service| service.inherit) && !is_on() {
+        if config.services.iter().any(|service| service.inherit && service.replica.is_none())
+            && !is_on()
+        {
             fs::write(SWITCH, "1").context(
                 "`inherit` needs net.ipv4.tcp_reflect_tos, which cannot be set from here; \
                  run `sysctl -w net.ipv4.tcp_reflect_tos=1`",

@@ -10,11 +10,13 @@ use shedder_common::{
 };
 
 use super::{
+    nesting,
     plan::Slot,
     threads::{ControlReport, Notes, ServiceReport, Threads},
 };
 use crate::{
     clock,
+    config::{Attach, Config},
     datapath::Counters,
     engine::TICK,
     status::{
@@ -40,7 +42,13 @@ impl Reporter {
     }
 
     /// The parts of the status that are about services and ticks.
-    pub async fn status(&mut self, threads: &Threads, counters: &Counters) -> Result<Status> {
+    pub async fn status(
+        &mut self,
+        threads: &Threads,
+        counters: &Counters,
+        written: &Config,
+        started: &str,
+    ) -> Result<Status> {
         let now = clock::now();
         let reports = match self.0.take().filter(|reports| now < reports.at + TICK) {
             Some(fresh) => fresh,
@@ -65,7 +73,7 @@ impl Reporter {
         });
         Ok(Status {
             warnings: warnings.collect(),
-            services,
+            services: nest(&control.services, services, written, started),
             unparsed: counters.unparsed()?,
             ticks: control.ticks,
             late_ticks: control.late_ticks,
@@ -73,6 +81,36 @@ impl Reporter {
             ..Status::default()
         })
     }
+}
+
+fn nest(
+    reports: &[ServiceReport],
+    leaves: Vec<ServiceStatus>,
+    written: &Config,
+    started: &str,
+) -> Vec<ServiceStatus> {
+    let inside = written.services.iter().filter(|service| service.attach == Attach::Inside);
+    let mut nested: Vec<_> =
+        inside.map(|it| (nesting::empty(it, &it.name, started), Vec::new())).collect();
+    let mut on_host = Vec::new();
+    for (service, leaf) in reports.iter().map(|report| &report.slot.service).zip(leaves) {
+        let Some(replica) = &service.replica else {
+            on_host.push(leaf);
+            continue;
+        };
+        let at = nested
+            .iter()
+            .position(|(entry, _)| entry.name == replica.service)
+            .unwrap_or(nested.len());
+        if at == nested.len() {
+            nested.push((nesting::empty(service, &replica.service, started), Vec::new()));
+        }
+        nested[at].1.push(ServiceStatus { name: replica.name.clone(), ..leaf });
+    }
+    on_host
+        .into_iter()
+        .chain(nested.into_iter().map(|(entry, all)| nesting::fill(entry, all)))
+        .collect()
 }
 
 fn service(
@@ -158,5 +196,6 @@ fn service(
             .chain(warnings.iter().cloned())
             .chain(closed.failure.clone())
             .collect(),
+        replicas: None,
     }
 }

@@ -35,7 +35,7 @@ fn needed_capabilities(options: &Options, config: &Config) -> Capability {
         | Capability::NET_ADMIN
         | Capability::SYS_PTRACE
         | Capability::DAC_READ_SEARCH;
-    if config.services.iter().any(|service| service.cgroup.is_some()) {
+    if options.source.kubernetes || config.services.iter().any(|service| service.cgroup.is_some()) {
         needed |= Capability::SYS_ADMIN;
     }
     let directory = options
@@ -64,7 +64,8 @@ async fn serve(options: Options, config: Config) -> Result<()> {
     let metrics = metrics.transpose()?;
 
     let kept = needed_capabilities(&options, &config);
-    let (mut supervisor, debug_log) = Supervisor::start(options, config, kept).await?;
+    let (mut supervisor, debug_log, mut replicas) =
+        Supervisor::start(options, config, kept).await?;
     let (requests, mut incoming) = mpsc::channel(1);
     spawn_control(&control, requests.clone())?;
     metrics.map(|listener| spawn_metrics(listener, requests)).transpose()?;
@@ -83,6 +84,10 @@ async fn serve(options: Options, config: Config) -> Result<()> {
             _ = interrupt.recv() => break Ok(()),
             _ = hangup.recv() => drop(supervisor.answer(Request::Reload).await),
             Some((request, reply)) = incoming.recv() => drop(reply.send(supervisor.answer(request).await)),
+            Ok(()) = replicas.changed() => {
+                let roster = replicas.borrow_and_update().clone();
+                supervisor.adopt_roster(roster).await;
+            }
             _ = link_changes.next() => supervisor.repair_links(true),
             _ = tokio::time::sleep(pause_left.unwrap_or_default()), if pause_left.is_some() => {
                 if let Err(error) = supervisor.end_pause().await {

@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use shedder_common::{Tier, rules::ServiceId};
+use shedder_common::Tier;
+use tokio::sync::watch;
 
 use super::{
     Options, forwarding_warning, handover,
@@ -14,13 +15,15 @@ use super::{
     pause::{Pause, PauseFile},
     plan::{Plan, Slot},
     quotas::QuotaHistory,
+    replicas::{Replicas, Roster},
     report::Reporter,
+    selection::Selection,
     threads::{Command, Threads},
     unparsed::Unparsed,
 };
 use crate::{
     clock::{self, Deadline},
-    config::{Config, ConfigError, Scrape, SignalKind, Source},
+    config::{Attach, Config, ConfigError, Scrape, SignalKind, Source},
     datapath::{Counters, DebugLog, Loaded, Pins, Program, Timing},
     explain, logging,
     privileges::{self, Capability},
@@ -39,6 +42,12 @@ struct Reloads {
 
 pub struct Supervisor {
     source: Source,
+    /// The configuration as it was given, and the containers and pods that there are.
+    written: Arc<Config>,
+    roster: Arc<Roster>,
+    /// Why the plan is not for that roster.
+    roster_failure: Option<String>,
+    replicas: Replicas,
     plan: Plan,
     installation: Installation,
     threads: Threads,
@@ -58,7 +67,7 @@ impl Supervisor {
         options: Options,
         config: Config,
         kept: Capability,
-    ) -> Result<(Self, Option<DebugLog>)> {
+    ) -> Result<(Self, Option<DebugLog>, watch::Receiver<Arc<Roster>>)> {
         let pins = options.pin.as_deref().map(Pins::open).transpose()?;
         let earlier = pins.as_ref().map(Pins::ids).transpose()?.unwrap_or_default();
         let Loaded { mut program, mut gates, counters, samples, open_tiers, debug_log } =
@@ -70,7 +79,9 @@ impl Supervisor {
             Ok(Timing { hooks, feed }) => (Ok(hooks), Some(feed)),
             Err(error) => (Err(error), None),
         };
-        let (plan, compiled) = Plan::compile(config, &earlier)?;
+        let (written, roster) = (Arc::new(config), Arc::<Roster>::default());
+        let (replicas, rosters) = Replicas::start(&mut program, &options.source, &written, kept)?;
+        let (plan, compiled) = Plan::compile(roster.applied_to(&written), &earlier)?;
         let (pause_file, recalled) =
             (PauseFile::beside(&options.socket), handover::recall(pins.as_ref(), &plan));
         let pause = pause_file.load();
@@ -86,6 +97,10 @@ impl Supervisor {
         logging::start_writer();
         let mut supervisor = Self {
             source: options.source,
+            written,
+            roster,
+            roster_failure: None,
+            replicas,
             plan,
             installation,
             threads,
@@ -104,7 +119,8 @@ impl Supervisor {
         supervisor.adopt_plan(&earlier).await;
         supervisor.watch_unparsed();
         supervisor.announce();
-        Ok((supervisor, debug_log))
+        supervisor.replicas.configure(&supervisor.written);
+        Ok((supervisor, debug_log, rosters))
     }
 
     /// Tells everything else of a plan that the kernel has. `earlier` says whose counts are in the maps.
@@ -122,7 +138,7 @@ impl Supervisor {
     }
 
     fn announce(&self) {
-        for service in &self.plan.config.services {
+        for service in &self.written.services {
             let (name, ports, law) =
                 (&service.name, crate::text::list(&service.ports), service.law);
             let dry_run = if service.dry_run { ", in dry-run" } else { "" };
@@ -144,15 +160,22 @@ impl Supervisor {
         let done = match request {
             Request::Status => return Ok(Response::Status(Box::new(self.status().await?))),
             Request::Explain(question) => {
-                return Ok(Response::Explanation(explain::explain(&self.plan.config, &question)?));
+                return Ok(Response::Explanation(explain::explain(
+                    &self.roster.seen_from_outside(&self.written),
+                    &question,
+                )?));
             }
-            Request::Override { keep_tier, lasting, service } => {
-                self.set_override(service, Some((keep_tier, lasting))).await?
+            Request::Override { keep_tier, lasting, service, replica } => {
+                self.set_override(Selection { service, replica }, Some((keep_tier, lasting)))
+                    .await?
             }
-            Request::ClearOverride { service } => self.set_override(service, None).await?,
-            Request::Report { name, value, lasting, service } => {
-                self.report(service, &name, value, lasting).await.map(|()| String::new())?
+            Request::ClearOverride { service, replica } => {
+                self.set_override(Selection { service, replica }, None).await?
             }
+            Request::Report { name, value, lasting, service, replica } => self
+                .report(Selection { service, replica }, &name, value, lasting)
+                .await
+                .map(|()| String::new())?,
             Request::Pause { lasting } => self.store_pause(Some(Pause::lasting(lasting))).await?,
             Request::Resume => self.store_pause(None).await?,
             Request::Reload => {
@@ -173,17 +196,12 @@ impl Supervisor {
         self.threads.command(command).await
     }
 
-    fn id_of(&self, service: Option<&str>) -> Result<Option<ServiceId>> {
-        Ok(service.map(|name| self.plan.id_of(name)).transpose()?)
-    }
-
     async fn set_override(
         &mut self,
-        name: Option<String>,
+        whose: Selection,
         wanted: Option<(Tier, Duration)>,
     ) -> Result<String> {
-        let service = self.id_of(name.as_deref())?;
-        let whose = name.map_or_else(|| "every service".into(), |name| format!("service {name}"));
+        whose.check(&self.written, &self.plan.slots)?;
         let mut done = match wanted {
             Some((keep, lasting)) => {
                 let lasting = humantime::format_duration(lasting);
@@ -196,20 +214,20 @@ impl Supervisor {
         }
         log::info!("override: {done}");
         let wanted = wanted.map(|(keep, lasting)| (keep, Deadline::after(lasting)));
-        self.command(Command::Override { service, wanted }).await.map(|()| done)
+        self.command(Command::Override { of: whose, wanted }).await.map(|()| done)
     }
 
     async fn report(
         &mut self,
-        service: Option<String>,
+        of: Selection,
         name: &str,
         value: f64,
         lasting: Duration,
     ) -> Result<()> {
-        let (service, name) =
-            (self.id_of(service.as_deref())?, name.strip_prefix("app.").unwrap_or(name));
+        of.check(&self.written, &self.plan.slots)?;
+        let name = name.strip_prefix("app.").unwrap_or(name);
         let is_it = |kind: &SignalKind| matches!(kind, SignalKind::App(known) if known == name);
-        let named = || self.plan.slots.iter().filter(|slot| service.is_none_or(|id| id == slot.id));
+        let named = || self.plan.slots.iter().filter(|slot| of.has(&slot.service));
         for Slot { service, .. } in named() {
             if let Some(Scrape { page, .. }) = service.scrapes.iter().find(|it| it.signal == name) {
                 bail!(ConfigError(format!(
@@ -224,7 +242,7 @@ impl Supervisor {
             )));
         }
         let expires = clock::now() + lasting;
-        self.command(Command::Report { service, name: name.into(), value, expires }).await
+        self.command(Command::Report { of, name: name.into(), value, expires }).await
     }
 
     async fn set_pause(&mut self, pause: Option<Pause>) -> Result<String> {
@@ -254,10 +272,43 @@ impl Supervisor {
     }
 
     async fn reload(&mut self) -> Result<()> {
-        let config = self.source.load()?;
-        if config.interfaces.is_empty() {
+        let written = self.source.load()?;
+        if written.interfaces.is_empty() && written.has_service(Attach::Host) {
             bail!(ConfigError("it names no interface; add `interfaces = [\"eth0\"]`".into()));
         }
+        if written.has_service(Attach::Inside) && !self.replicas.is_running() {
+            bail!(ConfigError(
+                "`attach = \"inside\"` takes capabilities that the daemon has given up; restart it"
+                    .into()
+            ));
+        }
+        self.put_in_force(self.roster.applied_to(&written)).await?;
+        let earlier = std::mem::replace(&mut self.written, Arc::new(written));
+        self.replicas.configure(&self.written);
+        self.reloads.done += 1;
+        if self.written == earlier {
+            log::info!("reloaded the configuration, which has not changed");
+        } else {
+            log::info!("reloaded the configuration");
+            self.announce();
+        }
+        Ok(())
+    }
+
+    /// Protects the containers and pods that there are now.
+    pub async fn adopt_roster(&mut self, roster: Arc<Roster>) {
+        let config = roster.applied_to(&self.written);
+        let is_in_force = config == *self.plan.config;
+        let outcome = if is_in_force { Ok(()) } else { self.put_in_force(config).await };
+        self.roster_failure =
+            outcome.err().map(|error| format!("cannot protect the replicas: {error:#}"));
+        match &self.roster_failure {
+            Some(why) => log::error!("{why}"),
+            None => self.roster = roster,
+        }
+    }
+
+    async fn put_in_force(&mut self, config: Config) -> Result<()> {
         let (plan, compiled) = Plan::compile(config, &self.plan.ids)?;
         let prepared = self.installation.prepare(&plan, &compiled)?;
         // A new service may get the slot of one that goes, and must not meet that one's gate.
@@ -269,26 +320,23 @@ impl Supervisor {
         let earlier = std::mem::replace(&mut self.plan, plan);
         self.adopt_plan(&earlier.ids).await;
         self.installation.pin(Some(&self.plan).filter(|plan| plan.ids != earlier.ids));
-        self.reloads.done += 1;
-        if self.plan.config == earlier.config {
-            log::info!("reloaded the configuration, which has not changed");
-        } else {
-            log::info!("reloaded the configuration");
-            self.announce();
-        }
         Ok(())
     }
 
     async fn status(&mut self) -> Result<Status> {
         self.repair_links(false);
-        let mut status = self.reporter.status(&self.threads, &self.counters).await?;
+        let started = status::timestamp(self.started);
+        let mut status =
+            self.reporter.status(&self.threads, &self.counters, &self.written, &started).await?;
         let links = &self.installation.links;
         let own = links.warnings().chain(self.installation.timed.warnings());
         let own = own.chain(forwarding_warning(&self.plan.config)).chain(self.unparsed.warning());
+        let own =
+            own.chain(self.roster.warnings.iter().cloned()).chain(self.roster_failure.clone());
         status.warnings.splice(0..0, own.chain(self.reloads.failure.clone()));
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
-            started: status::timestamp(self.started),
+            started,
             interfaces: links.status(),
             notes: links.notes().collect(),
             unparsed_share: self.unparsed.share(),
@@ -330,7 +378,7 @@ impl Supervisor {
         self.repair_links(false);
         self.quotas.mark(clock::now(), &self.counters);
         self.watch_unparsed();
-        if !self.threads.are_alive() {
+        if !self.threads.are_alive() || !self.replicas.are_alive() {
             bail!("a thread of the daemon has crashed; everything is admitted");
         }
         Ok(())
@@ -344,6 +392,7 @@ impl Supervisor {
     pub async fn stop(mut self) {
         // A pinned program stays attached, and only the law's gates are to stand.
         let _ = self.command(Command::Stop).await;
+        self.replicas.stop();
         self.installation.leave();
     }
 }

@@ -45,7 +45,8 @@ impl TimedLinks {
     }
 
     pub fn configure(&mut self, config: &Config, admitting: &Links) {
-        self.has_observed_ports = config.services.iter().any(|it| !it.observe_ports.is_empty());
+        self.has_observed_ports =
+            config.services.iter().any(|it| !it.observe_ports.is_empty() && it.replica.is_none());
         self.follow(admitting, true);
     }
 

@@ -29,6 +29,7 @@ pub(super) enum Role {
     Admission,
     Timing,
     Marking,
+    PodMarking,
 }
 
 impl Role {
@@ -37,6 +38,7 @@ impl Role {
             Self::Admission => b"shedder_tc\0",
             Self::Timing => b"shedder_timing\0",
             Self::Marking => b"shedder_mark\0",
+            Self::PodMarking => b"shedder_pod_mark\0",
         }
     }
 }
@@ -102,7 +104,7 @@ fn list(netlink: &mut Netlink, hook: Message) -> io::Result<Vec<(Message, Option
 fn role(filter: &[u8]) -> Option<Role> {
     let name = find(find(filter, libc::TCA_OPTIONS)?, TCA_BPF_NAME as u16)?;
     let is_bpf = find(filter, libc::TCA_KIND) == Some(BPF);
-    [Role::Admission, Role::Timing, Role::Marking]
+    [Role::Admission, Role::Timing, Role::Marking, Role::PodMarking]
         .into_iter()
         .find(|role| is_bpf && role.name() == name)
 }
@@ -220,7 +222,7 @@ pub(super) fn has_live_admission(interface: &Interface) -> io::Result<bool> {
 }
 
 /// Removes the filters that earlier daemons left in this network namespace, and says how many. One
-/// that marks stays, since its command may still be running.
+/// of `exec` stays, since its command may still be running.
 pub fn remove_leftover_filters() -> Result<usize> {
     let sweep = || -> io::Result<usize> {
         let (mut netlink, mut ours) = (Netlink::open(None)?, Vec::new());

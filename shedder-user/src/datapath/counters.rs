@@ -6,7 +6,7 @@ use anyhow::Result;
 use aya::Ebpf;
 use bytemuck::Zeroable;
 use shedder_common::{
-    counters::{GroupCounters, ServiceCounters, TurnCounters},
+    counters::{GroupCounters, PINNED_SERVICES, ServiceCounters, TurnCounters},
     rules::{GroupId, ServiceId},
 };
 
@@ -17,6 +17,7 @@ use super::{
 
 pub struct Counters {
     services: PerCpu<ServiceCounters>,
+    more_services: PerCpu<ServiceCounters>,
     groups: PerCpu<GroupCounters>,
     unparsed: PerCpu<u64>,
     turns: PerCpu<TurnCounters>,
@@ -27,6 +28,7 @@ impl Counters {
         let [services, groups, unparsed] = COUNTER_MAPS.map(|layout| layout.name);
         Ok(Self {
             services: PerCpu::take(ebpf, services)?,
+            more_services: PerCpu::take(ebpf, "MORE_COUNTERS")?,
             groups: PerCpu::take(ebpf, groups)?,
             unparsed: PerCpu::take(ebpf, unparsed)?,
             turns: PerCpu::take(ebpf, TURN_COUNTERS.name)?,
@@ -48,8 +50,14 @@ impl Counters {
         self.turns.sum(service.index())
     }
 
+    fn place_of(&self, service: ServiceId) -> (&PerCpu<ServiceCounters>, usize) {
+        let more = service.index().checked_sub(PINNED_SERVICES);
+        more.map_or((&self.services, service.index()), |index| (&self.more_services, index))
+    }
+
     pub fn service(&self, service: ServiceId) -> Result<ServiceCounters> {
-        self.services.sum(service.index())
+        let (map, index) = self.place_of(service);
+        map.sum(index)
     }
 
     pub fn group(&self, group: GroupId) -> Result<GroupCounters> {
@@ -63,7 +71,8 @@ impl Counters {
     /// Readies a slot for a service that is new to it.
     pub fn reset_service(&self, service: ServiceId) -> Result<()> {
         self.turns.set_all(service.index(), Zeroable::zeroed())?;
-        self.services.set_all(service.index(), Zeroable::zeroed())
+        let (map, index) = self.place_of(service);
+        map.set_all(index, Zeroable::zeroed())
     }
 
     pub fn reset_group(&self, group: GroupId) -> Result<()> {

@@ -6,7 +6,7 @@ use aya::maps::{MapInfo, MapType};
 use bytemuck::{Pod, Zeroable};
 use shedder_common::{
     MAX_GROUPS, MAX_SERVICES,
-    counters::{GroupCounters, ServiceCounters, TurnCounters},
+    counters::{GroupCounters, PINNED_SERVICES, ServiceCounters, TurnCounters},
 };
 
 use crate::engine::Memory;
@@ -24,7 +24,7 @@ const fn counters<T>(name: &'static str, entries: usize) -> Layout {
 }
 
 pub(super) const COUNTER_MAPS: [Layout; 3] = [
-    counters::<ServiceCounters>("COUNTERS", MAX_SERVICES),
+    counters::<ServiceCounters>("COUNTERS", PINNED_SERVICES),
     counters::<GroupCounters>("GROUP_COUNTERS", MAX_GROUPS),
     counters::<u64>("UNPARSED", 1),
 ];
@@ -38,7 +38,7 @@ pub(super) const NAMES: Layout = Layout {
     name: "NAMES",
     kind: MapType::Array,
     value_size: size_of::<Name>(),
-    entries: MAX_SERVICES + MAX_GROUPS,
+    entries: PINNED_SERVICES + MAX_GROUPS,
 };
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -3,20 +3,29 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use aya::{
-    EbpfLoader,
-    programs::{ProgramFd, SchedClassifier},
-};
+use aya::{EbpfLoader, programs::ProgramFd};
 use shedder_common::Tier;
 
 use super::{
     attachment::{Attachment, Seat},
     clsact::Role,
+    object::load_classifier,
     sys::Direction,
 };
 use crate::{privileges, sockets::interface::Interface};
 
 const MARKING: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/marking"));
+
+/// A program for what one cgroup sends, or with an id of zero for everything.
+pub(super) fn load(cgroup_id: u64, ceiling: Tier) -> Result<ProgramFd> {
+    let ceiling = ceiling as u8;
+    let mut ebpf = EbpfLoader::new()
+        .btf(None)
+        .override_global("CGROUP", &cgroup_id, true)
+        .override_global("CEILING", &ceiling, true)
+        .load(MARKING)?;
+    load_classifier(&mut ebpf, "shedder_mark")
+}
 
 /// Dropping it detaches the program.
 pub struct Marking {
@@ -27,18 +36,7 @@ pub struct Marking {
 impl Marking {
     pub fn load(cgroup_id: u64, ceiling: Tier) -> Result<Self> {
         privileges::require(&privileges::TO_LOAD, "marking a command's traffic")?;
-        let ceiling = ceiling as u8;
-        let mut ebpf = EbpfLoader::new()
-            .btf(None)
-            .override_global("CGROUP", &cgroup_id, true)
-            .override_global("CEILING", &ceiling, true)
-            .load(MARKING)?;
-        let program: &mut SchedClassifier = ebpf
-            .program_mut("shedder_mark")
-            .context("no such program in the BPF object")?
-            .try_into()?;
-        program.load()?;
-        Ok(Self { program: program.fd()?.try_clone()?, covered: BTreeMap::new() })
+        Ok(Self { program: load(cgroup_id, ceiling)?, covered: BTreeMap::new() })
     }
 
     /// Attaches to the interface, unless that has been done. It goes first, since another program may end the line.

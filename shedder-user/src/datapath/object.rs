@@ -1,7 +1,11 @@
 //! The embedded BPF objects, and taking maps out of them.
 
 use anyhow::{Context, Result};
-use aya::{Ebpf, Pod, maps::Map};
+use aya::{
+    Ebpf, Pod,
+    maps::Map,
+    programs::{ProgramFd, SchedClassifier},
+};
 
 pub(super) const ADMISSION: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/admission"));
@@ -9,6 +13,7 @@ pub(super) const ADMISSION: &[u8] =
 pub const FLOOR: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/floor"));
 pub(super) const PROGRAM: &str = "shedder";
 pub(super) const TC_PROGRAM: &str = "shedder_tc";
+pub(super) const INSIDE_PROGRAM: &str = "shedder_ct";
 pub(super) const CLOCK_PROGRAM: &str = "read_clock";
 
 /// Lets aya copy a type that bytemuck has shown to be plain data.
@@ -27,4 +32,13 @@ pub(super) fn take_map<M: TryFrom<Map, Error = aya::maps::MapError>>(
 ) -> Result<M> {
     let map = ebpf.take_map(name).with_context(|| format!("the BPF object has no map {name}"))?;
     Ok(M::try_from(map)?)
+}
+
+pub(super) fn load_classifier(ebpf: &mut Ebpf, name: &str) -> Result<ProgramFd> {
+    let program: &mut SchedClassifier = ebpf
+        .program_mut(name)
+        .with_context(|| format!("the BPF object has no program {name}"))?
+        .try_into()?;
+    program.load()?;
+    Ok(program.fd()?.try_clone()?)
 }

@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{Array, IterableMap, Map, MapData};
-use shedder_common::{MAX_SERVICES, counters::LAYOUT_VERSION};
+use shedder_common::counters::{LAYOUT_VERSION, PINNED_SERVICES};
 
 use super::{
     Counters, Memories,
@@ -91,7 +91,7 @@ impl Pins {
         let mut ids = Ids::default();
         for (slot, name) in self.names.iter().flat_map(Array::iter).enumerate() {
             let name = String::from_utf8_lossy(&name?).trim_end_matches('\0').to_owned();
-            match slot.checked_sub(MAX_SERVICES) {
+            match slot.checked_sub(PINNED_SERVICES) {
                 _ if name.is_empty() => None,
                 None => ids.services.insert(name, slot),
                 Some(slot) => ids.groups.insert(name, slot),
@@ -137,8 +137,14 @@ impl Pins {
 
     pub fn record(&mut self, ids: &Ids) -> Result<()> {
         let mut slots = vec![[0; size_of::<Name>()]; NAMES.entries];
-        let groups = ids.groups.iter().map(|(name, slot)| (name, MAX_SERVICES + slot));
-        for (name, slot) in ids.services.iter().map(|(name, slot)| (name, *slot)).chain(groups) {
+        let groups = ids.groups.iter().map(|(name, slot)| (name, PINNED_SERVICES + slot));
+        // A replica's name may be too long. It starts afresh anyway.
+        let fits = |(name, slot): &(&String, usize)| {
+            *slot < PINNED_SERVICES && name.len() <= size_of::<Name>()
+        };
+        for (name, slot) in
+            ids.services.iter().map(|(name, slot)| (name, *slot)).filter(fits).chain(groups)
+        {
             slots[slot][..name.len()].copy_from_slice(name.as_bytes());
         }
         let names = self.names.as_mut().context("the counters are not pinned")?;

@@ -15,6 +15,7 @@ use shedder_common::{flow::Keys, maps::Settings, rules::Rules};
 
 use super::{
     Counters, Gates, OpenTiers, Samples,
+    inside::InsideHooks,
     object::{ADMISSION, CLOCK_PROGRAM, PROGRAM, Plain, TC_PROGRAM, take_map},
     presence::Presence,
     rivals, sys,
@@ -107,6 +108,11 @@ impl Program {
     /// privileges as [`Self::load`]. After an error the admission program is as it was.
     pub fn load_timing(&mut self) -> Result<Timing> {
         Timing::load(&mut self.ebpf)
+    }
+
+    /// Likewise, the programs for containers.
+    pub fn load_inside(&mut self) -> Result<InsideHooks> {
+        InsideHooks::load(&mut self.ebpf).context(REFUSED)
     }
 
     /// Stages new rules and switches to them.

@@ -2,7 +2,7 @@
 
 use super::{
     clsact,
-    object::{PROGRAM, TC_PROGRAM},
+    object::{INSIDE_PROGRAM, PROGRAM, TC_PROGRAM},
     presence::Presence,
     sys,
 };
@@ -19,7 +19,7 @@ fn name_of(id: u32) -> Option<String> {
 
 fn is_ours(id: u32) -> bool {
     match name_of(id) {
-        Some(name) => name == PROGRAM || name == TC_PROGRAM,
+        Some(name) => [PROGRAM, TC_PROGRAM, INSIDE_PROGRAM].contains(&name.as_str()),
         None => Presence::is_announced(DAEMON, id),
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use aya::{
     Ebpf,
     maps::{Array, MapData, RingBuf},
-    programs::{ProgramFd, SchedClassifier},
+    programs::ProgramFd,
 };
 use shedder_common::{
     rules::ServiceId,
@@ -19,7 +19,7 @@ use shedder_common::{
 use super::{
     attachment::{Attachment, Hook, Seat},
     clsact::Role,
-    object::{Plain, TC_PROGRAM, take_map},
+    object::{Plain, TC_PROGRAM, load_classifier, take_map},
     sys::Direction,
 };
 use crate::{config::Mode, sockets::interface::Interface};
@@ -34,13 +34,9 @@ impl Timing {
     pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
         let admission = ebpf.program(TC_PROGRAM).and_then(|program| program.fd().ok());
         let admission = admission.map(|fd| fd.as_fd().try_clone_to_owned()).transpose()?;
-        let mut load = |name| -> Result<ProgramFd> {
-            let program: &mut SchedClassifier = ebpf
-                .program_mut(name)
-                .context("no timing program in the BPF object")?
-                .try_into()?;
-            program.load().context("the kernel refused the program that times requests")?;
-            Ok(program.fd()?.try_clone()?)
+        let mut load = |name| {
+            load_classifier(ebpf, name)
+                .context("the kernel refused the program that times requests")
         };
         let hooks = TimingHooks {
             admission,

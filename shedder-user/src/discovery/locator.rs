@@ -8,8 +8,8 @@ use std::{
 
 use super::{ServiceScope, SocketTables, Usage, unix::SocketIdentity};
 use crate::{
-    config::Service,
-    engine::Known,
+    config::{Replica, Service},
+    engine::{Known, Unknown},
     procfs::{
         Roots,
         cgroup::{self, Hierarchies},
@@ -47,8 +47,12 @@ impl Locator {
         let sockets = |namespace: &Namespace| {
             service.observe_sockets.iter().map(|name| SocketIdentity::of(name, namespace)).collect()
         };
-        if let Some(pattern) = &service.cgroup {
-            let scope = in_cgroups(pattern, &hierarchies, roots)?;
+        let scope = match (&service.replica, &service.cgroup) {
+            (Some(replica), _) => Some(of_replica(replica, &hierarchies, roots)?),
+            (None, Some(pattern)) => Some(in_cgroups(pattern, &hierarchies, roots)?),
+            (None, None) => None,
+        };
+        if let Some(scope) = scope {
             return Ok(ServiceScope { sockets: sockets(&scope.namespace), ..scope });
         }
         let here = ServiceScope { sockets: sockets(&Namespace::Own), ..ServiceScope::default() };
@@ -129,14 +133,32 @@ fn of_processes(pids: Vec<u32>, hierarchies: &Hierarchies, proc: &Path) -> Servi
     }
 }
 
-fn in_cgroups(pattern: &str, hierarchies: &Hierarchies, roots: &Roots) -> Known<ServiceScope> {
-    let matches = hierarchies.all().map(|root| (root, cgroup::matching(root, pattern)));
-    let mut found = matches.filter(|(_, names)| !names.is_empty());
-    let Some((root, names)) = &found.next() else {
-        return Err(
-            format!("no cgroup matches {pattern:?} under {}", roots.cgroup.display()).into()
-        );
+fn of_replica(replica: &Replica, hierarchies: &Hierarchies, roots: &Roots) -> Known<ServiceScope> {
+    let present = |root: &Path| {
+        replica.cgroups.iter().filter(|name| root.join(name).exists()).cloned().collect()
     };
+    let is_its = |namespace: &Namespace| namespace.key() == replica.namespace;
+    // It is about to be dropped, which is no fault.
+    let scope = in_found(present, is_its, hierarchies, roots).filter(ServiceScope::is_elsewhere);
+    scope.ok_or(Unknown::Pending)
+}
+
+fn in_cgroups(pattern: &str, hierarchies: &Hierarchies, roots: &Roots) -> Known<ServiceScope> {
+    in_found(|root| cgroup::matching(root, pattern), |_| true, hierarchies, roots).ok_or_else(
+        || format!("no cgroup matches {pattern:?} under {}", roots.cgroup.display()).into(),
+    )
+}
+
+/// The scope of the cgroups that `find` names under each root, in the first namespace that `is_wanted`.
+fn in_found(
+    find: impl Fn(&Path) -> Vec<PathBuf>,
+    is_wanted: impl Fn(&Namespace) -> bool,
+    hierarchies: &Hierarchies,
+    roots: &Roots,
+) -> Option<ServiceScope> {
+    let mut found =
+        hierarchies.all().map(|root| (root, find(root))).filter(|(_, names)| !names.is_empty());
+    let (root, names) = &found.next()?;
     let members = |root: &Path, names: &[PathBuf]| {
         let pids: BTreeSet<_> =
             names.iter().flat_map(|name| cgroup::processes(&root.join(name))).collect();
@@ -157,8 +179,8 @@ fn in_cgroups(pattern: &str, hierarchies: &Hierarchies, roots: &Roots) -> Known<
     } else {
         by_processes.pressure_cgroups
     };
-    Ok(ServiceScope {
-        namespace: namespaces.flatten().next().unwrap_or_default(),
+    Some(ServiceScope {
+        namespace: namespaces.flatten().find(is_wanted).unwrap_or_default(),
         usage: files.unwrap_or(by_processes.usage),
         quota: quota(names, &pids, hierarchies).or(by_processes.quota),
         pressure_cgroups,

@@ -1,5 +1,6 @@
 //! Where services live: their listeners, processes, cgroups and network namespaces.
 
+pub mod containers;
 mod locator;
 mod scope;
 mod tables;

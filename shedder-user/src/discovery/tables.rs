@@ -135,10 +135,12 @@ impl SocketTables {
 fn nothing_listens(namespace: &Namespace) -> String {
     let place_and_fix = match namespace {
         Namespace::Own => {
-            "this network namespace; for a container, set `cgroup` and `observe-ports`, which \
+            "this network namespace; for containers, set `cgroup` and `attach = \"inside\"`, which \
              takes CAP_SYS_PTRACE and CAP_SYS_ADMIN"
         }
-        Namespace::Other { .. } => "the cgroup's network namespace; set `observe-ports`",
+        Namespace::Other { .. } => {
+            "the cgroup's network namespace; start the server, or correct `ports` or `observe-ports`"
+        }
     };
     format!("the queue is not visible: nothing listens on these ports in {place_and_fix}")
 }

@@ -15,6 +15,7 @@ use crate::config::{Service, SignalKind};
 pub struct Sight {
     /// In this period and in the last.
     connections: [f64; 2],
+    exempt: [f64; 2],
     seconds: Seconds,
 }
 
@@ -23,8 +24,10 @@ impl Sight {
         self.seconds += traffic.elapsed;
         if self.seconds >= BLIND_AFTER {
             (self.connections, self.seconds) = ([0.0, self.connections[0]], 0.0);
+            self.exempt = [0.0, self.exempt[0]];
         }
         self.connections[0] += traffic.work.connections;
+        self.exempt[0] += traffic.exempt as f64;
     }
 
     pub fn blindness(
@@ -37,6 +40,10 @@ impl Sight {
         let has_traffic = self.connections.iter().sum::<f64>() >= 1.0;
         if readings.iter().all(|it| it.value.as_ref().is_err_and(|why| why.fault().is_some())) {
             return has_traffic.then_some(Blindness::AllUnknown);
+        }
+        let is_probed = service.replica.as_ref().is_some_and(|it| !it.probed_ports.is_empty());
+        if is_probed && self.exempt[1] >= BLIND_CONNECTIONS.max(self.connections[1] / 2.0) {
+            return Some(Blindness::MostlyExempt);
         }
         // Turning the timed signals off, or naming a signal that needs no timing, is the operator's own answer.
         let is_answered = !service.has_signal(SignalKind::is_timed)

@@ -18,6 +18,8 @@ pub struct Output {
     pub events: Vec<Event>,
     /// A spike may be starting, and the next observation should come after a quick tick.
     pub hurry: bool,
+    /// The next observation must not wait, however quiet the service is.
+    pub is_engaged: bool,
 }
 
 /// What the kernel program lets through.

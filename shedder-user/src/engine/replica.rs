@@ -170,7 +170,7 @@ impl Engine {
         let is_wanted = self.authority(now) == Authority::Law && !self.law_has_decided();
         self.carried = self.carried.filter(|carried| is_wanted && carried.holds(now));
         if self.carried.is_some() {
-            return Output::default();
+            return Output { is_engaged: true, ..Output::default() };
         }
         let stance = match (self.authority(now), self.overridden) {
             (Authority::Pause, _) => Stance::keeping(Tier::P3),
@@ -181,7 +181,10 @@ impl Engine {
         };
         let earlier = std::mem::replace(&mut self.stance, stance);
         let renew_at = self.leased_at + Duration::from_nanos(LEASE).div_f64(RENEWALS_PER_LEASE);
-        let mut output = Output::default();
+        let mut output = Output {
+            is_engaged: stance.shedding || self.decision.is_engaged(),
+            ..Output::default()
+        };
         if stance.gate != earlier.gate || stance.gate != Gate::OPEN && now >= renew_at {
             (output.gate, self.leased_at) = (Some(stance.gate), now);
         }

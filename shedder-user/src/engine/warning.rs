@@ -12,12 +12,16 @@ pub enum Blindness {
     Multiplexed,
     NoRequests,
     Quic,
+    MostlyExempt,
 }
 
 impl fmt::Display for Blindness {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cause = match self {
             Self::AllUnknown => return f.write_str("every signal is unknown; see their warnings"),
+            Self::MostlyExempt => return f.write_str(
+                "most connections are exempt, as the node's own to a probed port are, so little could be shed; probe another port than the one that a proxy on the node uses",
+            ),
             Self::Untimed(why) => &format!("requests cannot be timed ({why})"),
             Self::Multiplexed => "requests share connections without taking turns, as in HTTP/2",
             Self::NoRequests => "connections arrive, but no request can be timed on them",

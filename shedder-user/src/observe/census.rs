@@ -42,7 +42,7 @@ impl Tally<'_> {
     /// Returns whether the last census saw it too.
     fn count(&mut self, socket: &Socket) -> bool {
         self.connections += 1;
-        if !socket.id.peer().ip().is_loopback() {
+        if !socket.id.peer().ip().is_loopback() && self.service.replica.is_none() {
             self.local_end = Some(socket.id.local());
         }
         if self.seen.len() < MAX_REMEMBERED {
@@ -102,13 +102,14 @@ pub fn take_censuses(
 }
 
 fn needs_connections(service: &Service, scope: &ServiceScope) -> bool {
-    scope.is_elsewhere()
+    // Only from outside must it be found what DNAT makes of the local end.
+    scope.is_elsewhere() && service.replica.is_none()
         || !service.evict.is_empty()
         || service.has_signal(|kind| *kind == SignalKind::InFlight)
 }
 
 fn is_whole_host(service: &Service, scope: &ServiceScope) -> bool {
-    scope.pids.is_empty() && service.cgroup.is_none()
+    scope.pids.is_empty() && service.cgroup.is_none() && service.replica.is_none()
 }
 
 fn sum(scope: &ServiceScope, roots: &Roots, count: fn(&Path, u32) -> u64) -> u64 {

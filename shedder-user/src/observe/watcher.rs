@@ -36,6 +36,7 @@ pub struct Watcher {
     closer: Closer,
     next: Observation,
     counters: ServiceCounters,
+    has_traffic: bool,
     has_backlog: bool,
     /// Why each of the `observe_sockets` that cannot be read cannot.
     missing: Vec<Unknown>,
@@ -52,6 +53,7 @@ impl Default for Watcher {
             closer: Closer::default(),
             next: Observation::default(),
             counters: ServiceCounters::default(),
+            has_traffic: false,
             has_backlog: false,
             missing: Vec::new(),
             period: None,
@@ -68,6 +70,14 @@ impl Watcher {
         self.missing.iter().map(ToString::to_string).chain(self.closer.warning()).collect()
     }
 
+    /// Whether the last observation found no traffic and no queue, and nothing has been reported since.
+    pub fn is_quiet(&self) -> bool {
+        !self.has_traffic
+            && !self.has_backlog
+            && self.next.handshakes.is_empty()
+            && !self.closer.is_due()
+    }
+
     pub fn take(&mut self, finding: Finding) {
         match finding {
             Finding::Scope(scope) => (self.scope, self.period) = (scope, None),
@@ -79,7 +89,7 @@ impl Watcher {
         }
     }
 
-    /// Takes note of a completed handshake or a cut connection that the XDP program reported.
+    /// Takes note of a completed handshake or a cut connection that the kernel reported.
     pub fn saw(&mut self, &Sample { tuple, at, interface, kind, .. }: &Sample) {
         let Ok(scope) = &self.scope else { return };
         let peer = SocketAddr::new(tuple.source.into(), tuple.source_port());
@@ -108,8 +118,8 @@ impl Watcher {
         // On a grid, so that all idle services share one listing.
         let period = now.as_millis() / IDLE_PERIOD.as_millis();
         let is_due = self.period.replace(period) != Some(period);
-        let has_traffic = std::mem::replace(&mut self.counters, counters) != counters;
-        if is_due || has_traffic || self.has_backlog {
+        self.has_traffic = std::mem::replace(&mut self.counters, counters) != counters;
+        if is_due || self.has_traffic || self.has_backlog {
             let endpoints = self.endpoints(now, service, tables);
             self.has_backlog = endpoints.iter().flatten().any(|endpoint| endpoint.queued > 0);
             observation.endpoints = Some(endpoints);

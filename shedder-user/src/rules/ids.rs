@@ -18,8 +18,9 @@ pub struct Ids {
 impl Ids {
     /// Slots for `config`, keeping those of the names that stay.
     pub fn carried_to(&self, config: &Config) -> Self {
-        let services = config.services.iter().map(|service| &service.name);
-        let groups = config.quotas.iter().map(|quota| &quota.name);
+        let services =
+            config.services.iter().map(|service| (&service.name, service.replica.is_some()));
+        let groups = config.quotas.iter().map(|quota| (&quota.name, false));
         Self {
             services: assign(&self.services, services.collect(), MAX_SERVICES),
             groups: assign(&self.groups, groups.collect(), MAX_GROUPS),
@@ -41,18 +42,20 @@ impl Ids {
     }
 }
 
+/// A name that is flagged takes the last free slot, since the first are those that are pinned.
 fn assign(
     old: &BTreeMap<String, usize>,
-    names: Vec<&String>,
+    names: Vec<(&String, bool)>,
     slots: usize,
 ) -> BTreeMap<String, usize> {
+    let mut unused = (0..slots).filter(|slot| !old.values().any(|used| used == slot));
     // Slots that the old rules still count into are taken last.
-    let unused = (0..slots).filter(|slot| !old.values().any(|used| used == slot));
-    let vacated = old.iter().filter(|(name, _)| !names.contains(name)).map(|(_, slot)| *slot);
-    let mut free = unused.chain(vacated);
-    let slot_of = |name: &&String| {
-        let slot = old.get(*name).copied().or_else(|| free.next());
-        ((*name).clone(), slot.expect("the configuration is within its limits"))
+    let mut vacated =
+        old.iter().filter(|(name, _)| names.iter().all(|it| it.0 != *name)).map(|(_, slot)| *slot);
+    let slot_of = |&(name, is_last): &(&String, bool)| {
+        let mut fresh = || if is_last { unused.next_back() } else { unused.next() };
+        let slot = old.get(name).copied().or_else(|| fresh().or_else(|| vacated.next()));
+        (name.clone(), slot.expect("the configuration is within its limits"))
     };
     names.iter().map(slot_of).collect()
 }

@@ -4,6 +4,7 @@ mod ids;
 pub mod native;
 pub mod native_ledger;
 pub mod native_timing;
+mod ports;
 mod tree;
 
 use std::collections::HashMap;
@@ -17,7 +18,7 @@ use shedder_common::{
 };
 use tree::Forest;
 
-use crate::config::{Config, ConfigError, LIFELINES, Prefix, QuotaLimit, Service, Shed};
+use crate::config::{self, Config, ConfigError, Prefix, QuotaLimit, Shed};
 
 /// A configuration in the form that the XDP program reads.
 pub struct Compiled {
@@ -67,8 +68,12 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
     let mut forest = Forest::new(&mut rules.nodes);
     let root = sources(config, ids, &mut forest, &mut rules.sources)?;
     rules.source_tree = forest.entrances(root);
-    for (table, tcp) in rules.ports.iter_mut().zip([false, true]) {
-        ports(config, ids, tcp, &mut forest, table)?;
+    for (tables, is_inside) in rules.ports.iter_mut().zip([false, true]) {
+        let in_zone: Vec<_> =
+            config.services.iter().filter(|it| it.replica.is_some() == is_inside).collect();
+        for (table, tcp) in tables.iter_mut().zip([false, true]) {
+            ports::fill(table, &in_zone, tcp, (config.default_tier, ids), &mut forest)?;
+        }
     }
     observed_ports(config, ids, &mut rules.observed);
     Ok(Compiled { rules, features })
@@ -76,7 +81,7 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
 
 /// A port that several services observe is timed for the first.
 fn observed_ports(config: &Config, ids: &Ids, table: &mut [u16; 1 << 16]) {
-    for service in config.services.iter().rev() {
+    for service in config.services.iter().rev().filter(|service| service.replica.is_none()) {
         let port = Port::new(ids.service(&service.name), Protocol::Tcp, config.default_tier);
         for spec in &service.observe_ports {
             for number in spec.bounds().filter(|number| spec.covers(true, *number)) {
@@ -88,17 +93,18 @@ fn observed_ports(config: &Config, ids: &Ids, table: &mut [u16; 1 << 16]) {
 
 /// What a prefix says of the sources in it.
 #[derive(Clone, Copy)]
-enum Claim {
+enum Claim<'a> {
     Exempt,
     Trusted,
+    Node,
     Rule {
         service: usize,
         tier: shedder_common::Tier,
     },
-    /// `services` has a bit for each service that the group applies to.
+    /// `services` are the slots of those that the group applies to.
     Group {
         id: GroupId,
-        services: u64,
+        services: &'a [usize],
     },
 }
 
@@ -108,93 +114,54 @@ fn sources(
     forest: &mut Forest,
     classes: &mut [[Source; MAX_SERVICES]],
 ) -> Result<Link, ConfigError> {
+    let covered = |quota: &config::Quota| {
+        let services = config.services.iter().filter(|service| quota.applies_to(service));
+        services.map(|service| ids.service(&service.name).index()).collect()
+    };
+    let covered: Vec<Vec<usize>> = config.quotas.iter().map(covered).collect();
     let mut claims: Vec<(Prefix, Claim)> = Vec::new();
     let mut add = |prefixes: &[Prefix], claim| claims.extend(prefixes.iter().map(|&p| (p, claim)));
     add(&config.exempt, Claim::Exempt);
     add(&config.trust_dscp, Claim::Trusted);
+    add(&config.node, Claim::Node);
     for service in &config.services {
         let id = ids.service(&service.name).index();
         for rule in &service.rules {
             add(&rule.sources, Claim::Rule { service: id, tier: rule.tier });
         }
     }
-    for quota in &config.quotas {
-        let covered = config.services.iter().filter(|service| quota.applies_to(service));
-        let services = covered.map(|service| 1 << ids.service(&service.name).index()).sum();
+    for (quota, services) in config.quotas.iter().zip(&covered) {
         add(&quota.sources, Claim::Group { id: ids.group(&quota.name), services });
     }
 
     let mut known = HashMap::new();
     forest.plant(&claims, |matching| {
-        let (mut exempt, mut trusted) = (false, false);
-        let (mut tiers, mut groups, mut grouped) = ([None; MAX_SERVICES], [None; MAX_SERVICES], 0);
+        let (mut exempt, mut trusted, mut node, mut grouped) = (false, false, false, 0);
+        let (mut tiers, mut groups) = ([None; MAX_SERVICES], [None; MAX_SERVICES]);
         for claim in matching {
             match *claim {
                 Claim::Exempt => exempt = true,
                 Claim::Trusted => trusted = true,
+                Claim::Node => node = true,
                 Claim::Rule { service, tier } => _ = tiers[service].get_or_insert(tier),
-                Claim::Group { id, services } if services & !grouped != 0 => {
-                    let is_covered = |index: &usize| services >> index & 1 != 0;
-                    for index in (0..MAX_SERVICES).filter(is_covered) {
-                        groups[index].get_or_insert(id);
+                Claim::Group { id, services } if grouped < config.services.len() => {
+                    for index in services {
+                        grouped += usize::from(groups[*index].is_none());
+                        groups[*index].get_or_insert(id);
                     }
-                    grouped |= services;
                 }
                 Claim::Group { .. } => {}
             }
         }
-        let class: [Source; MAX_SERVICES] =
-            std::array::from_fn(|index| Source::new(exempt, trusted, tiers[index], groups[index]));
+        let mut class = [Source::default(); MAX_SERVICES];
+        for index in ids.services.values().copied() {
+            let source = Source::new(exempt, trusted, tiers[index], groups[index]);
+            class[index] = if node { source.at_node() } else { source };
+        }
         // Prefixes nest or are disjoint, so each adds at most one class.
         let next = known.len();
         let index = *known.entry(class).or_insert(next);
         classes[index] = class;
         index as u16
     })
-}
-
-fn ports(
-    config: &Config,
-    ids: &Ids,
-    tcp: bool,
-    forest: &mut Forest,
-    table: &mut [Link; 1 << 16],
-) -> Result<(), ConfigError> {
-    // Between two edges every port is alike. SSH and BGP differ from their neighbours.
-    let specs = config.services.iter().flat_map(|service| &service.ports);
-    let bounds = specs.map(|spec| spec.bounds()).chain(LIFELINES.map(|port| port..=port));
-    let mut edges: Vec<usize> = bounds
-        .flat_map(|bounds| [usize::from(*bounds.start()), usize::from(*bounds.end()) + 1])
-        .collect();
-    edges.sort_unstable();
-    edges.dedup();
-
-    let mut planted: std::collections::BTreeMap<Vec<Port>, Link> = Default::default();
-    for &[from, to] in edges.array_windows() {
-        let owner = |service: &'_ Service| {
-            let spec = service.ports.iter().find(|spec| spec.covers(tcp, from as u16))?;
-            let tier = spec.tier.unwrap_or(config.default_tier);
-            Some(Port::new(ids.service(&service.name), spec.protocol, tier))
-        };
-        let (services, owners): (Vec<_>, Vec<_>) =
-            config.services.iter().filter_map(|service| Some((service, owner(service)?))).unzip();
-        let link = match (services.first(), planted.get(&owners)) {
-            (None, _) => continue,
-            (Some(only), _) if only.addresses.is_empty() => Link::to_answer(owners[0].answer()),
-            (_, Some(link)) => *link,
-            (_, None) => {
-                let claims: Vec<_> = services
-                    .iter()
-                    .zip(&owners)
-                    .flat_map(|(service, port)| service.addresses.iter().map(|&p| (p, *port)))
-                    .collect();
-                let link =
-                    forest.plant(&claims, |ports| ports.next().map_or(0, |port| port.answer()))?;
-                planted.insert(owners, link);
-                link
-            }
-        };
-        table[from..to].fill(link);
-    }
-    Ok(())
 }

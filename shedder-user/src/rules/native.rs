@@ -14,9 +14,9 @@ use shedder_common::{
         OPEN_SLOTS, Sample, Settings, Shared, TRACE_SLOTS, WATCH_SLOTS, Word,
     },
     mptcp::{LISTENER_SLOTS, ListenerSlot},
-    packet::Tuple,
+    packet::{Address, Tuple},
     reply::Reply,
-    rules::{GroupId, Rules, ServiceId},
+    rules::{GroupId, Rules, ServiceId, Zone},
     turns::{self, TURN_SLOTS},
 };
 
@@ -34,8 +34,6 @@ pub struct NativeMaps {
     traces: Vec<Trace>,
     visits: Word,
     crossings: Vec<Word>,
-    /// The interface that frames arrive on.
-    pub device: u32,
     watches: Vec<Word>,
     exchanges: Vec<[Word; 2]>,
     open: Vec<Word>,
@@ -66,7 +64,6 @@ impl NativeMaps {
             traces: zeroed_vec(TRACE_SLOTS),
             visits: Word::default(),
             crossings: zeroed_vec(CROSSING_SLOTS),
-            device: 0,
             watches: zeroed_vec(WATCH_SLOTS),
             exchanges: zeroed_vec(EXCHANGE_SLOTS),
             open: zeroed_vec(OPEN_SLOTS),
@@ -158,7 +155,15 @@ impl Maps for NativeMaps {
     }
 
     fn device(&self) -> u32 {
-        self.device
+        0
+    }
+
+    fn zone(&self) -> Zone {
+        Zone::Host
+    }
+
+    fn is_first_hand(&self, _: Address) -> bool {
+        false
     }
 
     fn watch(&self, slot: u32) -> Option<&Word> {

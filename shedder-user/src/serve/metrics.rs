@@ -9,7 +9,9 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::status::{GroupTierStatus, Health, ServiceStatus, SignalStatus, Status, TierStatus};
+use crate::status::{
+    GroupTierStatus, Health, Leaf, ServiceStatus, SignalStatus, Status, TierStatus,
+};
 
 type Labels = Vec<(&'static str, String)>;
 type Series = Vec<(Labels, f64)>;
@@ -17,12 +19,16 @@ type Series = Vec<(Labels, f64)>;
 #[derive(Debug)]
 struct Snapshot(Status);
 
+fn labels_of(Leaf { service, replica, .. }: Leaf) -> Labels {
+    [("service", service.into())]
+        .into_iter()
+        .chain(replica.map(|it| ("replica", it.into())))
+        .collect()
+}
+
 impl Snapshot {
     fn per_service(&self, value: impl Fn(&ServiceStatus) -> Option<f64>) -> Series {
-        let series = |service: &ServiceStatus| {
-            Some((vec![("service", service.name.clone())], value(service)?))
-        };
-        self.0.services.iter().filter_map(series).collect()
+        self.0.leaves().filter_map(|leaf| Some((labels_of(leaf), value(leaf.status)?))).collect()
     }
 
     /// A series for each service and each value of one more label.
@@ -31,13 +37,13 @@ impl Snapshot {
         label: &'static str,
         parts: impl Fn(&ServiceStatus) -> I,
     ) -> Series {
-        let of = |service: &ServiceStatus| {
-            let name = service.name.clone();
-            parts(service)
+        let of = |leaf: Leaf| {
+            let own = labels_of(leaf);
+            parts(leaf.status)
                 .into_iter()
-                .map(move |(part, value)| (vec![("service", name.clone()), (label, part)], value))
+                .map(move |(part, value)| ([&own[..], &[(label, part)]].concat(), value))
         };
-        self.0.services.iter().flat_map(of).collect()
+        self.0.leaves().flat_map(of).collect()
     }
 
     fn per_tier(&self, count: fn(&TierStatus) -> u64) -> Series {
@@ -122,10 +128,11 @@ impl Snapshot {
         let status = &self.0;
         let flag = |is_set: fn(&ServiceStatus) -> bool| self.per_service(|service| Some(is_set(service).into()));
         let attached = status.interfaces.iter().map(|interface| (vec![("interface", interface.name.clone())], interface.attached.into()));
-        let causes = status.services.iter().map(|service| {
-            let signal = service.deciding_signal.clone().unwrap_or_default();
-            (vec![("service", service.name.clone()), ("by", service.decided_by.clone()), ("signal", signal)], 1.0)
+        let causes = status.leaves().map(|leaf| {
+            let (by, signal) = (leaf.status.decided_by.clone(), leaf.status.deciding_signal.clone().unwrap_or_default());
+            ([labels_of(leaf), vec![("by", by), ("signal", signal)]].concat(), 1.0)
         });
+        let replicas = status.services.iter().filter_map(|it| Some((vec![("service", it.name.clone())], it.replicas.as_ref()?.len() as f64)));
         vec![
             ("cause", "Who decides the keep-tier, and the signal that the law goes by", causes.collect()),
             ("shedding", "Whether anything is being refused, or in dry-run would be", flag(|service| service.shedding)),
@@ -141,6 +148,7 @@ impl Snapshot {
             ("signal_limit", "The reading at which a signal's pressure is 1", self.per_signal(|signal| Some(signal.limit))),
             ("signal_known", "Whether a signal can be read", self.per_signal(|signal| Some((signal.state == Health::Ok).into()))),
             ("quota_use", "What a group claimed of late over its quota", self.per_group(|tier| tier.quota_use)),
+            ("replicas", "The replicas that are protected, for a service that is attached inside", replicas.collect()),
             ("unparsed_share", "The share of recent frames whose headers could not be read", vec![(Vec::new(), status.unparsed_share)]),
             ("attached", "Whether the program is attached", attached.collect()),
             ("paused", "Whether shedding is paused", vec![(Vec::new(), status.paused.into())]),

@@ -1,6 +1,6 @@
 //! Network interfaces. Read over netlink, since `/sys/class/net` may show another namespace's.
 
-use std::{io, os::fd::OwnedFd};
+use std::{io, net::IpAddr, os::fd::OwnedFd};
 
 use bytemuck::{Pod, Zeroable};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, netlink::SocketAddrNetlink};
@@ -145,7 +145,28 @@ pub fn list() -> io::Result<Vec<Interface>> {
     Ok(found)
 }
 
-/// One of them.
+/// The addresses that others can reach that namespace by, each with the index of its interface.
+pub fn addresses() -> io::Result<Vec<(IpAddr, u32)>> {
+    let mut found = Vec::new();
+    // An `ifaddrmsg` is a family, a prefix length, flags, a scope and an index.
+    Netlink::open(None)?.request(libc::RTM_GETADDR, netlink::DUMP, &[0; 8], |body| {
+        let Some(([_, _, _, scope, index @ ..], rest)) = split::<[u8; 8]>(body) else { return };
+        // On a point-to-point link, the plain address is the peer's.
+        let of_kind = |wanted| attributes(rest).find(|(kind, _)| *kind == wanted).map(|it| it.1);
+        let bytes =
+            of_kind(libc::IFA_LOCAL).or_else(|| of_kind(libc::IFA_ADDRESS)).unwrap_or_default();
+        let address = <[u8; 4]>::try_from(bytes)
+            .map(IpAddr::from)
+            .or(<[u8; 16]>::try_from(bytes).map(IpAddr::from));
+        let is_link_local =
+            |it: &IpAddr| matches!(it, IpAddr::V6(it) if it.is_unicast_link_local());
+        let usable = address.ok().filter(|it| scope < libc::RT_SCOPE_HOST && !is_link_local(it));
+        found.extend(usable.map(|address| (address, u32::from_ne_bytes(index))));
+    })?;
+    Ok(found)
+}
+
+/// One interface.
 pub fn get(index: u32) -> Option<Interface> {
     let (mut found, request) = (None, Message { index, ..Message::zeroed() });
     let keep = |body: &[u8]| found = Interface::parse(body);

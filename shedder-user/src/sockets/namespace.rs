@@ -32,6 +32,12 @@ impl Namespace {
         Ok(if is_own { Self::Own } else { Self::Other { inode, path } })
     }
 
+    /// Whether the process that it was found through is still in it.
+    pub fn is_current(&self) -> bool {
+        let Self::Other { inode, path } = self else { return true };
+        fs::metadata(path).is_ok_and(|metadata| metadata.ino() == *inode)
+    }
+
     /// A number that is the same for the same namespace.
     pub fn key(&self) -> u64 {
         match self {

@@ -35,6 +35,20 @@ fn shedder_out(context: TcContext) -> i32 {
     TC_ACT_UNSPEC
 }
 
+#[classifier]
+#[inline(always)]
+fn shedder_ct_in(context: TcContext) -> i32 {
+    look(context.skb.skb, Scope::Inside, &[Side::Client]);
+    TC_ACT_UNSPEC
+}
+
+#[classifier]
+#[inline(always)]
+fn shedder_ct_out(context: TcContext) -> i32 {
+    look(context.skb.skb, Scope::Inside, &[Side::Server]);
+    TC_ACT_UNSPEC
+}
+
 /// At the loopback's ingress, which both directions pass once.
 #[classifier]
 #[inline(always)]
@@ -46,20 +60,20 @@ fn shedder_local(context: TcContext) -> i32 {
 /// `senders` are those whose packets come this way.
 #[inline(always)]
 fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
-    let frame = Linear::new(Tc(skb));
+    let frame = Linear::new(Tc::<false>(skb));
     let headers = Headers::locate(&frame).ok().filter(|headers| headers.tcp)?;
     // Or the compiler would mask before swapping bytes, after which older verifiers know no bounds.
     let ports = opaque(u32::from_be_bytes(*frame.bytes(headers.transport)?) as usize);
     let rules = crate::maps::rules()?;
     let port = |side: Side| (if side == Side::Client { ports } else { ports >> 16 }) as u16;
     let side = senders.iter().find(|side| timing::is_of_interest(rules, port(**side), scope))?;
-    let (headers, only_observed) = (pack(&headers), u32::from(scope == Scope::Observed));
+    let headers = pack(&headers);
     // Were the result unused, the compiler would drop the return value that the verifier requires.
     core::hint::black_box(match side {
-        Side::Client => time_client(skb, headers, only_observed),
-        Side::Server => time_server(skb, headers, only_observed),
+        Side::Client => time_client(skb, headers, scope as u32),
+        Side::Server => time_server(skb, headers, scope as u32),
     });
-    if scope == Scope::ProtectedAndObserved && rules.takes_turns(port(*side)) {
+    if scope != Scope::Observed && rules.takes_turns(port(*side)) {
         core::hint::black_box(ledger::note_turn(skb, headers, (*side == Side::Server).into()));
     }
     Some(())
@@ -68,19 +82,23 @@ fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
 /// A global function, as is the next, so that it is verified once however the headers were found.
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn time_client(skb: *mut __sk_buff, headers: u64, only_observed: u32) -> u32 {
-    time(skb, headers, only_observed, Side::Client).is_some().into()
+fn time_client(skb: *mut __sk_buff, headers: u64, scope: u32) -> u32 {
+    time(skb, headers, scope, Side::Client).is_some().into()
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-fn time_server(skb: *mut __sk_buff, headers: u64, only_observed: u32) -> u32 {
-    time(skb, headers, only_observed, Side::Server).is_some().into()
+fn time_server(skb: *mut __sk_buff, headers: u64, scope: u32) -> u32 {
+    time(skb, headers, scope, Side::Server).is_some().into()
 }
 
 #[inline(always)]
-fn time(skb: *mut __sk_buff, headers: u64, only_observed: u32, side: Side) -> Option<()> {
+fn time(skb: *mut __sk_buff, headers: u64, scope: u32, side: Side) -> Option<()> {
     let segment = read_segment(skb, headers, side)?;
-    let scope = if only_observed == 0 { Scope::ProtectedAndObserved } else { Scope::Observed };
+    let scope = match scope {
+        _ if scope == Scope::Observed as u32 => Scope::Observed,
+        _ if scope == Scope::Inside as u32 => Scope::Inside,
+        _ => Scope::ProtectedAndObserved,
+    };
     timing::observe(&Kernel, scope, side, &segment, &SkbDetails { skb, headers })
 }

@@ -11,7 +11,12 @@ use crate::{frame::Linear, hook::Hook, packed::unpack, tc::Tc};
 /// `headers` are packed.
 #[inline(always)]
 pub fn read_segment(skb: *mut __sk_buff, headers: u64, side: Side) -> Option<Segment> {
-    Segment::read(&Linear::new(Tc(skb)), Tc(skb).len() as u32, &unpack(headers), side)
+    Segment::read(
+        &Linear::new(Tc::<false>(skb)),
+        Tc::<false>(skb).len() as u32,
+        &unpack(headers),
+        side,
+    )
 }
 
 pub struct SkbDetails {
@@ -59,5 +64,5 @@ fn load<const N: usize>(skb: *mut __sk_buff, offset: u32) -> Option<[u8; N]> {
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn read_option(skb: *mut __sk_buff, headers: u64) -> u32 {
-    Mptcp::read(&Linear::new(Tc(skb)), unpack(headers).transport).0
+    Mptcp::read(&Linear::new(Tc::<false>(skb)), unpack(headers).transport).0
 }

@@ -1,5 +1,6 @@
 //! `shedder doctor`.
 
+mod containers;
 mod findings;
 mod interface;
 mod kernel;
@@ -13,7 +14,7 @@ use anyhow::{Result, bail};
 use findings::Findings;
 
 use super::{client::Daemon, output::print, suggest};
-use crate::config::{DEFAULT_PATH, InterfaceName, Source};
+use crate::config::{Attach, DEFAULT_PATH, InterfaceName, Source};
 
 /// Check that this host and a configuration are ready; attaches nothing
 #[derive(clap::Args)]
@@ -35,6 +36,7 @@ impl Doctor {
         let config = path.map(|path| Source::file(&path).load()).transpose()?;
         let configured = config.as_ref().map(|config| &config.interfaces[..]).unwrap_or_default();
         let names = match if self.interfaces.is_empty() { configured } else { &self.interfaces } {
+            [] if config.as_ref().is_some_and(|it| !it.has_service(Attach::Host)) => Vec::new(),
             [] => suggest::interfaces()?,
             names => names.iter().map(ToString::to_string).collect(),
         };

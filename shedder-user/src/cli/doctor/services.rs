@@ -5,10 +5,13 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use shedder_common::Tier;
 
-use super::findings::{Findings, cause_and_fix};
+use super::{
+    containers,
+    findings::{Findings, cause_and_fix},
+};
 use crate::{
     clock,
-    config::{Config, Service, SignalKind, Source},
+    config::{Attach, Config, Service, SignalKind, Source},
     daemon::forwarding_warning,
     discovery::{Locator, SocketTables},
     engine::Engine,
@@ -43,7 +46,11 @@ pub fn examine(findings: &mut Findings, config: Option<&Config>) -> Result<()> {
     for service in &config.services {
         health_checks(findings, config, service);
     }
-    signals(findings, &config.services);
+    let (inside, on_host): (Vec<_>, _) =
+        config.services.iter().cloned().partition(|it| it.attach == Attach::Inside);
+    let replicas = inside.iter().filter_map(|service| containers::examine(findings, service));
+    let examined: Vec<_> = on_host.into_iter().chain(replicas).collect();
+    signals(findings, &examined);
     Ok(())
 }
 

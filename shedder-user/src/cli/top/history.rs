@@ -36,7 +36,7 @@ fn counts(service: &ServiceStatus, tier: usize) -> [u64; 2] {
 impl History {
     pub fn add(&mut self, at: Instant, status: Result<Status>) {
         let status = match status {
-            Ok(status) => status,
+            Ok(status) => status.flattened(),
             Err(error) => return self.failure = Some(format!("{error:#}")),
         };
         let seconds = self.taken_at.replace(at).map(|then| (at - then).as_secs_f64());

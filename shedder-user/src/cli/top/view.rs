@@ -26,15 +26,21 @@ pub fn screen(history: &History, selected: usize, width: usize, height: usize) -
         lines.push(Line::from(printable(failure)).red());
     }
     if status.services.len() > 1 {
+        let longest = status.services.iter().map(|service| service.name.chars().count()).max();
+        let wide = longest.unwrap_or(0).min(width / 2).max(24);
         let first = selected.saturating_sub(LISTED_SERVICES - 1);
         for (index, service) in status.services.iter().enumerate().skip(first).take(LISTED_SERVICES)
         {
             let marker = if index == selected { '>' } else { ' ' };
             lines.push(coloured(
-                format!("{marker} {:24.24} {}", service.name, service.state()),
+                format!("{marker} {:wide$.wide$} {}", service.name, service.state()),
                 service.shedding,
             ));
         }
+    }
+    if status.services.is_empty() {
+        lines.push("nothing is protected yet".into());
+        lines.extend(warnings(&status.warnings, width, height.saturating_sub(lines.len() + 1)));
     }
     if let Some(service) = status.services.get(selected) {
         lines.push(Line::default());

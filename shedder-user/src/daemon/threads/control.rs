@@ -23,7 +23,7 @@ use super::{
 use crate::{
     clock::{self, Deadline},
     config::Scrape,
-    daemon::plan::Slot,
+    daemon::{plan::Slot, selection::Selection},
     datapath::{Gates, Memories},
     engine::{Engine, Event, Memory, Output, Override, TICK, Unknown},
     observe::{Finding, scrape::PATIENCE},
@@ -98,6 +98,9 @@ impl Outlets {
             let probes = News::Found(Finding::Probes(output.probes));
             let _ = self.observer.try_send((slot.clone(), probes));
         }
+        if output.is_engaged {
+            let _ = self.observer.try_send((slot.clone(), News::Engaged));
+        }
         if output.hurry {
             let _ = self.observer_inbox.send(ToObserver::Hurry);
         }
@@ -138,8 +141,8 @@ pub struct Control {
     outlets: Outlets,
     services: PerService<Controlled>,
     paused: bool,
-    /// The override of all services, for those that a reload adds.
-    overall: Option<(Tier, Deadline)>,
+    /// The overrides of all services and of whole ones, oldest first, for those that are added.
+    standing: Vec<(Selection, Option<(Tier, Deadline)>)>,
     held_open: Vec<ServiceId>,
     recalled: Vec<(ServiceId, Memory)>,
     punctuality: Punctuality,
@@ -153,7 +156,7 @@ impl Control {
             outlets,
             services: PerService::default(),
             paused: false,
-            overall: None,
+            standing: Vec::new(),
             held_open: Vec::new(),
             recalled: Vec::new(),
             punctuality: Punctuality::default(),
@@ -217,9 +220,8 @@ impl Control {
         self.enforced_at = now;
     }
 
-    fn each(&mut self, service: Option<ServiceId>) -> impl Iterator<Item = &mut Controlled> {
-        let all = self.services.0.iter_mut();
-        all.filter(move |(slot, _)| service.is_none_or(|id| id == slot.id)).map(|(_, state)| state)
+    fn each(&mut self, of: &Selection) -> impl Iterator<Item = &mut Controlled> {
+        self.services.0.iter_mut().filter(|(slot, _)| of.has(&slot.service)).map(|(_, state)| state)
     }
 
     fn obey(&mut self, command: Command) {
@@ -242,7 +244,14 @@ impl Control {
                         changes,
                         remembered_at: Duration::ZERO,
                     };
-                    state.set_override(self.overall);
+                    // A service that a reload brings back starts with none of its own.
+                    let applies = |of: &Selection| {
+                        of.has(&slot.service)
+                            && (of.service.is_none() || slot.service.replica.is_some())
+                    };
+                    state.set_override(
+                        self.standing.iter().rfind(|(of, _)| applies(of)).and_then(|it| it.1),
+                    );
                     state.await_scrapes(&slot.service.scrapes, &[]);
                     state
                 });
@@ -258,15 +267,16 @@ impl Control {
                 self.outlets.open(ids.iter().copied());
                 self.held_open = ids;
             }
-            Command::Override { service, wanted } => {
-                self.each(service).for_each(|state| state.set_override(wanted));
-                if service.is_none() {
-                    self.overall = wanted;
+            Command::Override { of, wanted } => {
+                self.each(&of).for_each(|state| state.set_override(wanted));
+                if of.replica.is_none() {
+                    self.standing.retain(|(earlier, _)| of.service.is_some() && *earlier != of);
+                    self.standing.push((of, wanted));
                 }
             }
             Command::Pause(paused) => self.paused = paused,
-            Command::Report { service, name, value, expires } => {
-                self.each(service).for_each(|state| state.engine.report(&name, Ok(value), expires));
+            Command::Report { of, name, value, expires } => {
+                self.each(&of).for_each(|state| state.engine.report(&name, Ok(value), expires));
             }
             Command::Stop => {
                 for (slot, mut state) in self.services.0.drain(..) {

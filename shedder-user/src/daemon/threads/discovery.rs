@@ -8,12 +8,11 @@ use std::{
 
 use super::{
     messages::{News, ToDiscovery, ToResources},
-    pace::Pace,
     services::PerService,
 };
 use crate::{
     clock,
-    daemon::{evict::Evictor, plan::Slot},
+    daemon::{evict::Evictor, pace::Pace, plan::Slot},
     datapath::OpenTiers,
     discovery::{Locator, ServiceScope, SocketTables},
     engine::{EvictionOrder, Known, Unknown, tuning::EVICTION_ROUND},

@@ -14,6 +14,7 @@ use crate::{
     daemon::{
         evict::Closed,
         plan::{Plan, Slot},
+        selection::Selection,
     },
     datapath::Memories,
     discovery::ServiceScope,
@@ -22,7 +23,7 @@ use crate::{
     status::ShedSource,
 };
 
-/// What the supervisor asks of the control thread. `service` is `None` for all.
+/// What the supervisor asks of the control thread.
 pub enum Command {
     /// Comes before the first plan: where to leave memories, and those to carry on from.
     Resume {
@@ -33,12 +34,12 @@ pub enum Command {
     /// Keeps these gates open until the next `HoldOpen` or `Configure`.
     HoldOpen(Vec<ServiceId>),
     Override {
-        service: Option<ServiceId>,
+        of: Selection,
         wanted: Option<(Tier, Deadline)>,
     },
     Pause(bool),
     Report {
-        service: Option<ServiceId>,
+        of: Selection,
         name: String,
         value: f64,
         expires: Duration,
@@ -101,6 +102,8 @@ pub enum ToObserver {
 pub enum News {
     Found(Finding),
     Closed(Closed),
+    /// The engine wants every observation.
+    Engaged,
 }
 
 /// What `status` says of a service that the engine has no use for.

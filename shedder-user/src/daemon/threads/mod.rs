@@ -11,8 +11,8 @@ mod control;
 mod discovery;
 mod messages;
 mod observer;
-mod pace;
 mod priority;
+mod quiet;
 mod requests;
 mod resources;
 mod scraper;
@@ -20,4 +20,4 @@ mod services;
 mod start;
 
 pub use messages::{Command, ControlReport, Notes, ServiceReport};
-pub use start::Threads;
+pub use start::{Threads, spawn};

@@ -12,6 +12,7 @@ use shedder_common::maps::Sample;
 
 use super::{
     messages::{News, Notes, Round, ToControl, ToObserver},
+    quiet::Quiet,
     requests::RequestTimer,
     services::PerService,
 };
@@ -37,6 +38,7 @@ struct Observed {
     watcher: Watcher,
     shed_sources: ShedSources,
     closed: Closed,
+    quiet: Quiet,
 }
 
 pub struct Observer {
@@ -93,7 +95,7 @@ impl Observer {
         self.tables.keep_only(self.services.0.iter().filter_map(|(_, it)| it.watcher.scope()));
     }
 
-    fn take_news(&mut self) {
+    fn take_news(&mut self, now: Duration) {
         let mut has_moved = false;
         for (slot, news) in self.news.try_iter() {
             let Some(state) = self.services.get(&slot) else { continue };
@@ -101,6 +103,7 @@ impl Observer {
             match news {
                 News::Found(finding) => state.watcher.take(finding),
                 News::Closed(closed) => state.closed = closed,
+                News::Engaged => state.quiet.stir(now),
             }
         }
         if has_moved {
@@ -109,7 +112,7 @@ impl Observer {
     }
 
     fn observe(&mut self, now: Duration) -> Round {
-        self.take_news();
+        self.take_news(now);
         for sample in self.samples.by_ref().take(SAMPLES_PER_TICK) {
             match self.services.by_index(sample.service.into()) {
                 Some(state) if sample.kind != Sample::REFUSAL => state.watcher.saw(&sample),
@@ -117,21 +120,27 @@ impl Observer {
                 None => {}
             }
         }
-        let counters = self.services.0.iter().map(|(slot, _)| {
-            let turns = (slot.service.shed == Shed::Requests).then(|| self.counters.turns(slot.id));
-            anyhow::Ok((self.counters.service(slot.id)?, turns.transpose()?))
-        });
-        let counters = match counters.collect::<Result<Vec<_>, _>>() {
-            Ok(counters) => counters,
-            Err(error) => {
-                // With no observations the engines open their gates, and requests wait in the ring.
-                log::error!("{error:#}");
-                return Round { at: now, observations: Vec::new() };
-            }
-        };
         self.requests.catch_up(now);
-        let mut observations = Vec::new();
-        for ((slot, state), (counters, turns)) in self.services.0.iter_mut().zip(counters) {
+        let (mut observations, count) = (Vec::new(), self.services.0.len());
+        for (slot, state) in &mut self.services.0 {
+            // Datagrams give no sample to be woken by.
+            let has_datagrams = slot.service.ports.iter().any(|spec| !spec.is_tcp());
+            if has_datagrams || !state.watcher.is_quiet() || self.requests.has_news(slot) {
+                state.quiet.stir(now);
+            }
+            if !state.quiet.is_due(now, count) {
+                continue;
+            }
+            let turns = (slot.service.shed == Shed::Requests).then(|| self.counters.turns(slot.id));
+            let (counters, turns) =
+                match self.counters.service(slot.id).and_then(|it| Ok((it, turns.transpose()?))) {
+                    Ok(both) => both,
+                    Err(error) => {
+                        // With no observations the engine opens its gate.
+                        log::error!("{error:#}");
+                        continue;
+                    }
+                };
             let refused = counters.tiers.iter().map(|it| it.shed + it.would_shed);
             let refused_turns =
                 turns.iter().flat_map(|it| it.tiers).map(|it| it.shed + it.would_shed);

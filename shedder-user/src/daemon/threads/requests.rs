@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+use shedder_common::MAX_SERVICES;
+
 use super::services::PerService;
 use crate::{
     clock,
+    config::Replica,
     daemon::plan::{Plan, Slot},
     datapath::TimingFeed,
     engine::{Known, Unknown, observation::Requests},
@@ -26,7 +29,13 @@ impl RequestTimer {
     }
 
     pub fn configure(&mut self, plan: &Plan) {
-        self.conversations.forget_all(clock::now());
+        // Replicas come and go all the time, which must not disturb the others.
+        let mut is_affected = [true; MAX_SERVICES];
+        for (slot, ()) in &self.services.0 {
+            is_affected[slot.id.index()] =
+                !plan.slots.iter().any(|it| it.is(slot) && it.service == slot.service);
+        }
+        self.conversations.forget(clock::now(), is_affected);
         self.services.configure(plan, |slot| self.conversations.reset_service(slot.id));
     }
 
@@ -44,12 +53,18 @@ impl RequestTimer {
             log::debug!("timing events were lost, so the open requests are forgotten");
             self.conversations.forget_all(clock::now());
         }
-        let events = if self.attached.is_ok() { drained.events } else { &[] };
+        let has_replicas =
+            || self.services.0.iter().any(|(slot, ())| slot.service.replica.is_some());
+        let events = if self.attached.is_ok() || has_replicas() { drained.events } else { &[] };
         for (service, sampling) in self.conversations.hear(now, events) {
             if let Err(error) = feed.set_sampling(service, sampling) {
                 log::error!("cannot set how many requests are timed: {error:#}");
             }
         }
+    }
+
+    pub fn has_news(&self, slot: &Slot) -> bool {
+        self.conversations.has_news(slot.id)
     }
 
     pub fn take(&mut self, slot: &Slot) -> Known<Requests> {
@@ -58,8 +73,10 @@ impl RequestTimer {
             log::trace!("service {}: {event:?}", slot.service.name);
         }
         // The open requests are ended before a fault is told.
-        match &self.attached {
-            Err(why) if requests.events.is_empty() => Err(why.clone()),
+        let of_replica =
+            |replica: &Replica| replica.untimed.clone().map_or(Ok(()), |why| Err(why.into()));
+        match slot.service.replica.as_ref().map_or_else(|| self.attached.clone(), of_replica) {
+            Err(why) if requests.events.is_empty() => Err(why),
             _ => Ok(requests),
         }
     }

@@ -7,11 +7,10 @@ use std::{
 
 use super::{
     messages::{News, ToResources},
-    pace::Pace,
     services::PerService,
 };
 use crate::{
-    daemon::plan::Slot,
+    daemon::{pace::Pace, plan::Slot},
     discovery::ServiceScope,
     engine::{Known, Unknown},
     observe::{Files, Finding, ResourceReader},

@@ -44,7 +44,7 @@ pub struct Threads {
 }
 
 /// Starts a thread that does `prepare` with the daemon's first privileges, and `work` with only `kept`.
-fn spawn(
+pub fn spawn(
     name: &str,
     kept: Capability,
     prepare: fn(),

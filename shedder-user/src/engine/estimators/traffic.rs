@@ -103,6 +103,8 @@ pub struct Traffic {
     pub timed: Timed,
     /// Attempts that the gate turned down in the last tick, dry-run or not.
     pub refused: u64,
+    /// Attempts from exempt sources in the last tick.
+    pub exempt: u64,
     /// Receive buffer space that datagrams took in the last tick.
     pub datagram_bytes: u64,
 }
@@ -127,7 +129,7 @@ impl Traffic {
         self.unmarked_at = seen(Marking::Missing).or(self.unmarked_at);
         let elapsed = elapsed.as_secs_f64().max(1e-6);
         (self.elapsed, self.timed, self.datagram_bytes) = (elapsed, timed, growth.datagram_bytes);
-        (self.work, self.refused) = (Work::default(), 0);
+        (self.work, self.refused, self.exempt) = (Work::default(), 0, growth.exempt);
         let memory = DEMAND_MEMORY_RESPONSES * timed.response_time;
         self.admitted = self.admitted.map(|sum| sum * (1.0 - fade(elapsed, MIX_MEMORY)));
         self.ungated *= 1.0 - fade(elapsed, MIX_MEMORY);

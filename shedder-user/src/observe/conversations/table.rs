@@ -26,8 +26,8 @@ pub struct Conversations {
     pace: Pace,
     swept_to: usize,
     last_tick: Nanos,
-    /// What followed an event from before this may have been missed.
-    trusted_from: Nanos,
+    /// For each service: what followed an event from before this may have been missed.
+    trusted_from: [Nanos; MAX_SERVICES],
 }
 
 impl Default for Conversations {
@@ -38,7 +38,7 @@ impl Default for Conversations {
             pace: Pace::default(),
             swept_to: 0,
             last_tick: 0,
-            trusted_from: 0,
+            trusted_from: [0; _],
         }
     }
 }
@@ -68,7 +68,7 @@ impl Conversations {
                 let affected = self.flows.iter_mut().filter(|flow| flow.is_mptcp_to(id));
                 affected.for_each(|flow| flow.forget(event.at, service));
             }
-        } else if event.at >= self.trusted_from {
+        } else if event.at >= self.trusted_from[id.index()] {
             let flow = &mut self.flows[usize::from(event.slot)];
             if !flow.is_continued_by(event) {
                 flow.forget(event.at, &mut self.services[flow.service()]);
@@ -79,15 +79,26 @@ impl Conversations {
     }
 
     /// Ends every open request, and ignores the events so far. It is for whenever an answer may have
-    /// gone unseen: events were lost, a timing program was detached, or the rules changed.
+    /// gone unseen: events were lost, or a timing program was detached.
     pub fn forget_all(&mut self, now: Duration) {
-        self.trusted_from = now.as_nanos() as Nanos;
-        for flow in &mut self.flows {
-            flow.interrupt(self.trusted_from, &mut self.services[flow.service()]);
+        self.forget(now, [true; _]);
+    }
+
+    /// Likewise, for the services whose slots are flagged.
+    pub fn forget(&mut self, now: Duration, is_affected: [bool; MAX_SERVICES]) {
+        let now = now.as_nanos() as Nanos;
+        self.trusted_from =
+            std::array::from_fn(|it| if is_affected[it] { now } else { self.trusted_from[it] });
+        for flow in self.flows.iter_mut().filter(|flow| is_affected[flow.service()]) {
+            flow.interrupt(now, &mut self.services[flow.service()]);
         }
     }
 
-    /// Readies a slot for a service that is new to it. Call [`Self::forget_all`] first.
+    pub fn has_news(&self, service: ServiceId) -> bool {
+        !self.services[service.index()].events.is_empty()
+    }
+
+    /// Readies a slot for a service that is new to it. Call [`Self::forget`] first.
     pub fn reset_service(&mut self, service: ServiceId) {
         self.services[service.index()] = Service::default();
     }

@@ -18,12 +18,31 @@ const MAX_DURATION: Duration = Duration::from_hours(24 * 366);
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Request {
     Status,
-    Override { keep_tier: Tier, lasting: Duration, service: Option<String> },
-    ClearOverride { service: Option<String> },
-    Pause { lasting: Option<Duration> },
+    Override {
+        keep_tier: Tier,
+        lasting: Duration,
+        service: Option<String>,
+        #[serde(default)]
+        replica: Option<String>,
+    },
+    ClearOverride {
+        service: Option<String>,
+        #[serde(default)]
+        replica: Option<String>,
+    },
+    Pause {
+        lasting: Option<Duration>,
+    },
     Resume,
     Reload,
-    Report { name: String, value: f64, lasting: Duration, service: Option<String> },
+    Report {
+        name: String,
+        value: f64,
+        lasting: Duration,
+        service: Option<String>,
+        #[serde(default)]
+        replica: Option<String>,
+    },
     Explain(Question),
 }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod kubelet;
 mod soak;
 
 use anyhow::{Result, ensure};
@@ -23,6 +24,11 @@ enum Command {
         tier: shedder_common::Tier,
     },
     Demo,
+    /// Boots a node, and protects a pod there with the chart
+    Cluster {
+        kernel: std::path::PathBuf,
+        initramfs: std::path::PathBuf,
+    },
     Bench(bench::Bench),
     Soak(soak::Soak),
     /// Mutates inputs to each parser
@@ -44,6 +50,7 @@ fn main() -> Result<()> {
             socket.connect_timeout(&target.into(), lab::load::DEADLINE)?;
             Ok(std::io::copy(&mut socket, &mut std::io::stdout()).map(drop)?)
         }
+        Command::Cluster { kernel, initramfs } => kubelet::run(&kernel, &initramfs),
         Command::Demo => demo::run(),
         Command::Bench(bench) => private_bpffs().and_then(|()| bench.run()),
         Command::Soak(soak) => private_bpffs().and_then(|()| soak.run()),

@@ -134,7 +134,8 @@ fn transfer(pair: &Pair) -> Result<f64> {
 
 pub fn run(rounds: usize) -> Result<()> {
     let floods = interleave(rounds, &GUARDS[1..], |(guard, _), _| flood(*guard))?;
-    let prepare = |(guard, _): &(Guard, _)| Pair::new().and_then(|pair| Ok((protect(&pair, *guard)?, pair)));
+    let prepare =
+        |(guard, _): &(Guard, _)| Pair::new().and_then(|pair| Ok((protect(&pair, *guard)?, pair)));
     let hosts: Vec<_> = GUARDS.iter().map(prepare).collect::<Result<_>>()?;
     let transfers = interleave(12 * rounds, &hosts, |(_, pair), _| transfer(pair))?;
     print_header(&[

@@ -1,5 +1,6 @@
 //! Benchmarks. Each interleaves what it compares, and prints Markdown with medians and the worst run.
 
+mod containers;
 mod control;
 mod daemon;
 mod figures;
@@ -46,6 +47,8 @@ enum Which {
     Servers,
     /// Shedding requests: closing the server's socket, pgbench, and the integrity of exchanges
     Requests,
+    /// Containers and pods: an overload, starts and stops, and the daemon's cost
+    Containers,
 }
 
 #[derive(clap::Args)]
@@ -81,6 +84,7 @@ impl Bench {
             Which::Timing => timing::run(self.rounds.unwrap_or(7), &self.only),
             Which::Replay => replay::run(self.rounds.unwrap_or(5)),
             Which::Requests => requests::run(rounds, &self.only),
+            Which::Containers => containers::run(rounds, &self.only),
             Which::Servers => self.servers.run(rounds, &self.only),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);

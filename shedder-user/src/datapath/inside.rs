@@ -1,0 +1,94 @@
+//! The programs that go on containers' own interfaces.
+
+use anyhow::{Context, Result, bail};
+use aya::{Ebpf, programs::ProgramFd};
+use shedder_common::Tier;
+
+use super::{
+    attachment::{Attachment, Seat},
+    clsact::Role,
+    marking,
+    object::{INSIDE_PROGRAM, load_classifier},
+    rivals,
+    sys::Direction,
+};
+use crate::sockets::interface::Interface;
+
+/// Attaches them to interfaces of the calling thread's network namespace.
+pub struct InsideHooks {
+    admission: ProgramFd,
+    /// For egress and ingress, or why they did not load.
+    timing: Result<[ProgramFd; 2], String>,
+    /// For each tier.
+    marks: Vec<ProgramFd>,
+}
+
+/// What is done in one namespace.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Treatment {
+    pub is_protected: bool,
+    /// The highest tier that what it sends may carry.
+    pub ceiling: Option<Tier>,
+}
+
+/// Dropping it, on any thread, detaches the programs.
+pub struct InsideLink {
+    /// That for admission is the last.
+    attachments: Vec<Attachment>,
+    is_protected: bool,
+    pub untimed: Option<String>,
+}
+
+impl InsideHooks {
+    pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
+        let admission = load_classifier(ebpf, INSIDE_PROGRAM)?;
+        let mut timing = || {
+            Ok([load_classifier(ebpf, "shedder_ct_out")?, load_classifier(ebpf, "shedder_ct_in")?])
+        };
+        let timing = timing()
+            .map_err(|error: anyhow::Error| format!("the kernel refused the program: {error}"));
+        let marks =
+            Tier::ALL.into_iter().map(|tier| marking::load(0, tier)).collect::<Result<_>>()?;
+        Ok(Self { admission, timing, marks })
+    }
+
+    pub fn attach(&self, interface: &Interface, treatment: Treatment) -> Result<InsideLink> {
+        let (Treatment { is_protected, ceiling }, name) = (treatment, &interface.name);
+        let first = |program, direction, role| {
+            Attachment::at_tc(program, interface, Seat::first(direction, role))
+                .with_context(|| format!("cannot attach to its {name}"))
+        };
+        let mut link = InsideLink { attachments: Vec::new(), is_protected, untimed: None };
+        if let Some(tier) = ceiling {
+            link.attachments.push(first(
+                &self.marks[tier.index()],
+                Direction::Egress,
+                Role::PodMarking,
+            )?);
+        }
+        if !is_protected {
+            return Ok(link);
+        }
+        if let Some(own) = rivals::own_program(interface) {
+            bail!("its {name} already has {own}; stop the other daemon");
+        }
+        let timing = self.timing.as_ref().map_err(Clone::clone).and_then(|programs| {
+            let both = programs.iter().zip([Direction::Egress, Direction::Ingress]);
+            let both: Result<Vec<_>> =
+                both.map(|(it, direction)| first(it, direction, Role::Timing)).collect();
+            both.map_err(|error| format!("{error:#}"))
+        });
+        link.untimed = timing.map(|both| link.attachments.extend(both)).err();
+        // Each goes ahead of the one before.
+        link.attachments.push(first(&self.admission, Direction::Ingress, Role::Admission)?);
+        Ok(link)
+    }
+}
+
+impl InsideLink {
+    /// Whether every program is attached, and that for admission is first. It must be asked from inside.
+    pub fn is_whole(&self) -> bool {
+        self.attachments.iter().all(|it| it.interface().is_some())
+            && !(self.is_protected && self.attachments.last().is_some_and(Attachment::is_overtaken))
+    }
+}
