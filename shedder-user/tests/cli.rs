@@ -48,7 +48,7 @@ fn every_shipped_configuration_is_valid() {
         ("shedder.toml", "dry-run"),
         ("examples/web.toml", "exempt: 10.0.9.0/28"),
         ("examples/postgres.toml", "rule 1: 10.0.7.0/24, 10.0.8.0/24 is P3"),
-        ("examples/containers.toml", "also measured: 80/tcp"),
+        ("examples/containers.toml", "each container's own"),
         (
             "examples/cpu-ladder.toml",
             "keep 2 at 70% (off at 65%), keep 1 at 80% (off at 75%), keep 0 at 90% (off at 85%)",

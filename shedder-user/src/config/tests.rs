@@ -178,7 +178,7 @@ fn each_limit_is_reached_and_not_passed() {
         })
     };
     for (limit, text) in
-        [(64, &services as &dyn Fn(usize) -> String), (4096, &prefixes), (256, &groups)]
+        [(256, &services as &dyn Fn(usize) -> String), (4096, &prefixes), (256, &groups)]
     {
         let config = parse(&text(limit));
         crate::rules::compile(&config, &crate::rules::Ids::default().carried_to(&config)).unwrap();
