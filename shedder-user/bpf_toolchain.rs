@@ -9,7 +9,9 @@ use std::{
 /// Arguments to `rustup`.
 pub const INSTALL_RUST_SRC: [&str; 3] = ["component", "add", "rust-src"];
 /// Arguments to `cargo`. This release uses rustc's own LLVM; later ones need the system's.
-pub const INSTALL_LINKER: [&str; 5] = ["install", "bpf-linker", "--version", "0.10.4", "--locked"];
+/// LLVM does all the work, so optimising the rest would only make the install longer.
+pub const INSTALL_LINKER: [&str; 6] =
+    ["install", "bpf-linker", "--version", "0.10.4", "--locked", "--debug"];
 
 /// Where the source of `core` belongs: BPF has no prebuilt one.
 pub fn rust_src(rustc: &str) -> PathBuf {

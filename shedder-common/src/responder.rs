@@ -61,7 +61,7 @@ pub(crate) fn has_budget(
 /// The seconds in a `Retry-After`, of which `random` adds up to half so that clients do not return together.
 #[inline(always)]
 pub(crate) fn retry_after(rules: &Rules, service: ServiceId, random: u32) -> u16 {
-    let wait = rules.service(service).retry_after_secs.min(MAX_RETRY_AFTER_SECS);
+    let wait = u32::from(rules.service(service).retry_after_secs).min(MAX_RETRY_AFTER_SECS);
     (wait + random % (wait.div_ceil(2) + 1)) as u16
 }
 

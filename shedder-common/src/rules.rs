@@ -245,12 +245,19 @@ pub struct Service {
     pub inherit: u8,
     /// Nonzero if the daemon needs the tier of open connections.
     pub evicts: u8,
-    pub retry_after_secs: u32,
+    /// Nonzero if a proxy asks about each request, and connections need no token.
+    pub decides: u16,
+    pub retry_after_secs: u16,
     /// How long a turn may be held. Zero if only connections are shed.
     pub max_hold_millis: u32,
 }
 
 impl Service {
+    #[inline(always)]
+    pub const fn is_asked(&self) -> bool {
+        self.decides != 0
+    }
+
     #[inline(always)]
     pub const fn sheds_requests(&self) -> bool {
         self.max_hold_millis != 0

@@ -9,7 +9,7 @@ groups:
         annotations:
           summary: "{{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }} has been shedding for 15 minutes; it needs capacity or less load."
       - alert: ShedderP1Shed
-        expr: rate(shedder_shed_total{tier="P1"}[2m]) > 0
+        expr: rate(shedder_shed_total{tier="P1"}[2m]) > 0 or rate(shedder_requests_shed_total{tier="P1"}[2m]) > 0
         for: 3m
         labels: { severity: critical }
         annotations:
@@ -26,6 +26,18 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "No signal could show an overload of {{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }}; `shedder status` has the fix."
+      - alert: ShedderLittleHeadroom
+        expr: shedder_headroom < 0.15 and shedder_headroom_age_seconds < 7 * 86400 unless shedder_shedding == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }} is within 15% of its last measured capacity."
+      - alert: ShedderUnhelpful
+        expr: avg_over_time(shedder_unhelpful[5m]) > 0.5
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "Shedding does not help {{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }}; `shedder status` says why."
       - alert: ShedderUnparsed
         expr: shedder_unparsed_share > 0.1
         for: 10m

@@ -5,7 +5,12 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use shedder_common::Tier;
 
-use crate::config::{Shed, Unit};
+use crate::{
+    config::{Shed, Unit},
+    histogram::Histogram,
+};
+
+pub const INCIDENTS_KEPT: usize = 100;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -73,6 +78,12 @@ pub struct ServiceStatus {
     pub capacity: Option<f64>,
     /// `connections` or `requests`.
     pub capacity_unit: String,
+    /// The share of the last measured capacity that is unused, that capacity, and its age.
+    pub headroom: Option<f64>,
+    pub measured_capacity: Option<f64>,
+    pub headroom_age_seconds: Option<f64>,
+    /// Whether shedding is not lowering the pressure, or was stopped for that.
+    pub unhelpful: bool,
     pub p0_overload: bool,
     /// Why no signal could show an overload of the traffic that is arriving.
     pub blind: Option<String>,
@@ -89,10 +100,28 @@ pub struct ServiceStatus {
     /// The newest is last.
     pub decisions: Vec<Event>,
     pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decide: Option<DecideStatus>,
     /// For a service that is attached inside, each under its own name. The fields above then have
     /// their sums, and the state of the one that is worst off.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replicas: Option<Vec<ServiceStatus>>,
+}
+
+/// Where a proxy asks about each request.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DecideStatus {
+    pub listen: String,
+    pub routes: Vec<RouteStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RouteStatus {
+    pub route: String,
+    pub tier: Tier,
+    pub admitted: u64,
+    pub shed: u64,
+    pub would_shed: u64,
 }
 
 /// What has a keep-tier of its own: a service on the host, or one replica.
@@ -134,6 +163,10 @@ impl Status {
 impl ServiceStatus {
     pub fn sheds_requests(&self) -> bool {
         self.shed == Shed::Requests.to_string()
+    }
+
+    pub fn responses(&self) -> [Histogram; 4] {
+        std::array::from_fn(|tier| self.tiers.get(tier).map(|it| it.responses).unwrap_or_default())
     }
 
     pub fn state(&self) -> String {
@@ -193,6 +226,9 @@ pub struct TierStatus {
     pub requests_admitted: u64,
     #[serde(default)]
     pub requests_would_shed: u64,
+    /// From request to first response byte.
+    #[serde(default)]
+    pub responses: Histogram,
 }
 
 impl TierStatus {
@@ -209,11 +245,16 @@ impl TierStatus {
             requests_shed: 0,
             requests_admitted: 0,
             requests_would_shed: 0,
+            responses: Histogram::default(),
         }
     }
 
     pub fn attempts(&self) -> u64 {
         self.admitted + self.shed + self.would_shed
+    }
+
+    pub fn requests(&self) -> u64 {
+        self.requests_admitted + self.requests_shed + self.requests_would_shed
     }
 }
 
@@ -269,6 +310,33 @@ pub struct GroupTierStatus {
     pub quota: Option<String>,
     /// What the group claimed of late over its quota: above 1, it is being demoted.
     pub quota_use: Option<f64>,
+}
+
+/// An episode of shedding.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Incident {
+    pub service: String,
+    pub replica: Option<String>,
+    pub start: String,
+    pub seconds: f64,
+    pub ongoing: bool,
+    /// If so, `refused` is what would have been.
+    pub dry_run: bool,
+    /// At its start.
+    pub cause: String,
+    pub lowest_keep_tier: u8,
+    /// `connections` or `requests`. The rates are of those, a second.
+    pub unit: String,
+    pub peak_offered: f64,
+    pub capacity: Option<f64>,
+    pub tiers: Vec<IncidentTier>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IncidentTier {
+    pub tier: Tier,
+    pub served: u64,
+    pub refused: u64,
 }
 
 pub fn timestamp(time: std::time::SystemTime) -> String {

@@ -15,10 +15,10 @@ const LAYERS: [&[&str]; 9] = [
     &["datapath", "kubernetes", "observe", "serve"],
     &["discovery"],
     &["capture", "explain", "procfs", "sockets", "status"],
-    &["engine", "rules"],
+    &["engine", "routes", "rules"],
     &["config"],
     &["logging", "privileges"],
-    &["clock", "text"],
+    &["clock", "histogram", "text"],
 ];
 
 type Name = Vec<String>;

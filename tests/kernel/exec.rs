@@ -1,6 +1,11 @@
 //! Marking at the origin with `shedder exec`.
 
-use std::{io::Read, net::UdpSocket, process::Command};
+use std::{
+    io::Read,
+    net::UdpSocket,
+    os::unix::process::ExitStatusExt,
+    process::{Command, Stdio},
+};
 
 use anyhow::{Context, Result};
 use lab::{
@@ -17,7 +22,8 @@ use crate::rig::{PORT, Rig, assert_has, at, manual, need, outcome};
 crate::tests![
     curl_under_exec_is_shed,
     no_socket_option_or_nested_exec_raises_the_mark,
-    exec_passes_on_status_signals_and_the_invoking_user
+    exec_passes_on_status_signals_and_the_invoking_user,
+    ignored_signals_interrupts_and_a_kill_are_as_without_exec,
 ];
 
 fn exec(host: &Host, tier: &str) -> Command {
@@ -117,5 +123,33 @@ fn exec_passes_on_status_signals_and_the_invoking_user() -> Result<()> {
     )?;
     waiting.0.stdout.take().context("no pipe")?.read_exact(&mut [0; 6])?;
     assert_eq!(waiting.stop(Signal::TERM)?.code(), Some(7));
+    Ok(())
+}
+
+fn ignored_signals_interrupts_and_a_kill_are_as_without_exec() -> Result<()> {
+    let host = Host::new()?;
+    let mut immune = host.command("nohup");
+    immune.arg(shedder()).args([
+        "exec",
+        "--tier",
+        "P3",
+        "--",
+        "sh",
+        "-c",
+        "kill -HUP $PPID $$; sleep 0.2; echo alive",
+    ]);
+    assert_eq!(output(&mut immune)?, "alive\n");
+    let mut interrupted = exec(&host, "P3");
+    interrupted.args(["env", "--default-signal=INT", "sh", "-c", "kill -INT $$"]);
+    assert_eq!(interrupted.status()?.signal(), Some(libc::SIGINT));
+
+    let script = "(echo ready; sleep 10; echo unmarked) & wait";
+    let mut killed =
+        Process::spawn(exec(&host, "P3").args(["sh", "-c", script]).stdout(Stdio::piped()))?;
+    let (mut out, mut rest) = (killed.0.stdout.take().context("no pipe")?, String::new());
+    out.read_exact(&mut [0; 6])?;
+    killed.stop(Signal::KILL)?;
+    out.read_to_string(&mut rest)?;
+    assert_eq!(rest, "");
     Ok(())
 }

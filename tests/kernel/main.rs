@@ -4,6 +4,7 @@
 mod attaching;
 mod containers;
 mod control;
+mod deciding;
 mod devices;
 mod eviction;
 mod exec;
@@ -13,6 +14,8 @@ mod joins;
 mod kubernetes;
 mod lifecycle;
 mod neighbours;
+mod operating;
+mod proxies;
 mod quotas;
 mod recipes;
 mod refusals;
@@ -34,6 +37,7 @@ mod timing_peers;
 mod tools;
 mod turns;
 mod unix_sockets;
+mod upgrades;
 mod verdicts;
 
 use std::{process::ExitCode, sync::atomic::Ordering};
@@ -105,6 +109,8 @@ fn main() -> ExitCode {
         refusals::TESTS,
         requests::TESTS,
         recipes::TESTS,
+        deciding::TESTS,
+        proxies::TESTS,
         quotas::TESTS,
         hops::TESTS,
         exec::TESTS,
@@ -112,6 +118,8 @@ fn main() -> ExitCode {
         replay::TESTS,
         shipped::TESTS,
         tools::TESTS,
+        operating::TESTS,
+        upgrades::TESTS,
     ];
     let trial = |((name, test), at_tc): (Test, bool)| {
         let (unusable, suffix) = (unusable.clone(), if at_tc { " at tc" } else { "" });

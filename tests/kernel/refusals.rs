@@ -69,6 +69,8 @@ fn curl_python_and_node_get_the_whole_503() -> Result<()> {
     need(&["curl", "python3", "node", "tshark"])?;
     let rig = unavailable("")?;
     let (client, listener) = (&rig.pair.client, rig.listen(PORT)?);
+    // At tc the device finishes a reply's checksum, which a veth never does unless told to.
+    rig.pair.server.sh("ethtool -K nic0 tx off")?;
     let (tap, mut replies) = (wire::packet_socket(client, UPLINK, true)?, Vec::new());
     tap.set_recv_buffer_size(4 << 20)?;
     for (v6, (header, body)) in [false, true]

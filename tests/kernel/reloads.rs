@@ -122,7 +122,7 @@ fn freeze(daemon: &Daemon, prefix: &str) -> Result<()> {
 
 fn a_reload_that_fails_at_any_step_leaves_the_old_state_whole() -> Result<()> {
     let pair = pair_with_spare_interfaces()?;
-    let flags = ["--pin", "/sys/fs/bpf/failed-reloads"];
+    let flags = ["--pin", "/sys/fs/bpf/failed-reloads", "--mode", "native"];
     let mut rig = Rig { daemon: Daemon::start(&pair.server, &first(), &flags)?, pair };
     let mut helpers = aya::Ebpf::load(shedder::datapath::FLOOR)?;
     let other: &mut Xdp = helpers.program_mut("floor").context("no program")?.try_into()?;
@@ -135,7 +135,7 @@ fn a_reload_that_fails_at_any_step_leaves_the_old_state_whole() -> Result<()> {
         ("", "names no interface"),
         ("\"free0\", \"gone0\"", "no interface gone0"),
         ("\"free0\", \"tun0\"", "no Ethernet header"),
-        ("\"free0\", \"taken0\"", "taken0 already has the XDP program"),
+        ("\"free0\", \"taken0\"", "taken0 in native mode: it already has the XDP program"),
     ] {
         changes_nothing(&rig, &changed(interfaces), why)?;
     }

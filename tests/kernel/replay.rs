@@ -1,13 +1,19 @@
 //! `shedder replay` against tshark, on public captures.
 
-use std::{collections::BTreeSet, path::Path, process::Command};
+use std::{
+    collections::BTreeSet,
+    io::{BufRead, BufReader, Write},
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    path::Path,
+    process::Command,
+};
 
 use anyhow::Result;
 use lab::{
     conversation::Conversation,
     daemon::{Files, shedder},
     frame::Frame,
-    host::output,
+    host::{Process, output},
 };
 use serde_json::Value;
 use shedder_common::packet::{ACK, PSH};
@@ -18,6 +24,7 @@ crate::tests![
     replay_agrees_with_tshark_on_new_tcp_connections,
     replay_refuses_only_client_initials_and_queries,
     replay_judges_the_requests_of_a_connection_that_is_older_than_the_capture,
+    replay_prints_each_frame_of_a_live_capture_at_once,
 ];
 
 /// The frames that `replay` drops at keep-tier 0 with these ports protected.
@@ -94,5 +101,19 @@ fn replay_judges_the_requests_of_a_connection_that_is_older_than_the_capture() -
         "1 begin a request on an open connection",
     ];
     assert_has(&outcome(replay.current_dir(files.path("")))?.1, &lines);
+    Ok(())
+}
+
+fn replay_prints_each_frame_of_a_live_capture_at_once() -> Result<()> {
+    let files = Files::new("[[service]]\nname = 'web'\nports = [80]")?;
+    lab::write_capture(&files.path("in.pcap"), [Frame::syn(false, 80).bytes()].iter())?;
+    let ((mut ours, theirs), mut replay) = (UnixStream::pair()?, Command::new(shedder()));
+    replay.args("replay - --keep-tier 1 --json --config shedder.toml".split(' '));
+    replay.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs));
+    let (_replay, mut line) = (Process::spawn(replay.current_dir(files.path("")))?, String::new());
+    ours.set_read_timeout(Some(lab::secs(10)))?;
+    ours.write_all(&std::fs::read(files.path("in.pcap"))?)?;
+    BufReader::new(&ours).read_line(&mut line)?;
+    assert_has(&line, &["\"drop\""]);
     Ok(())
 }

@@ -23,8 +23,12 @@ crate::tests![
 
 fn prometheus_scrapes_a_loaded_daemon_and_every_dashboard_query_has_data() -> Result<()> {
     need(&["prometheus", "promtool", "curl"])?;
-    let rig =
-        Rig::new(&web("[[quota]]\nname = \"q\"\nsources = [\"192.0.2.2\"]\nP0 = \"10/s\""), &[])?;
+    let rig = Rig::new(
+        &web(
+            "shed = \"requests\"\n[[quota]]\nname = \"q\"\nsources = [\"192.0.2.2\"]\nP0 = \"10/s\"",
+        ),
+        &[],
+    )?;
     let (host, files) = (&rig.pair.server, &rig.daemon.files);
     let _server = Server::start(host, Style::Blocked, PORT, 200.0)?;
     let scraping = "scrape_configs: [{ job_name: shedder, scrape_interval: 1s, static_configs: [{ targets: ['127.0.0.1:9473'] }] }]";
@@ -48,7 +52,8 @@ fn prometheus_scrapes_a_loaded_daemon_and_every_dashboard_query_has_data() -> Re
         anyhow::Ok(answer.contains("\"value\"") && !answer.contains("NaN"))
     };
     wait_until("Prometheus has scraped", secs(30), || has_data("up == 1"))?;
-    Load::new(at(false, PORT), &[(secs(3), mix(200.0, 4.0))]).run(&rig.pair.client)?;
+    Load::new(at(false, PORT), &[(secs(2), mix(200.0, 0.7)), (secs(6), mix(200.0, 4.0))])
+        .run(&rig.pair.client)?;
     assert!(has_data("max_over_time(shedder_shedding[1m]) == 1")?);
 
     let dashboard: Value =

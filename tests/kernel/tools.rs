@@ -21,7 +21,7 @@ crate::tests![
 ];
 
 fn doctor_gives_fixes_and_attaches_nothing() -> Result<()> {
-    let (Pair { server: host, client: _client }, files) =
+    let (Pair { server: host, client }, files) =
         (&Pair::new()?, Files::new(&web("observe-ports = [3000]\naction = \"reset\""))?);
     let _listener = host.enter(|| server::listen(PORT))?;
     let doctor = |name| {
@@ -31,6 +31,8 @@ fn doctor_gives_fixes_and_attaches_nothing() -> Result<()> {
                 .arg(files.path("shedder.toml")),
         )
     };
+    assert!(!doctor(NIC)?.1.contains("gro on"));
+    client.sh("ethtool -K uplink0 gro off")?;
     host.sysctl("ipv4/ip_forward", "1")?;
     let (status, report) = doctor(NIC)?;
     let findings = [

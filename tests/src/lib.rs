@@ -19,6 +19,7 @@ pub mod node;
 pub mod packets;
 pub mod page;
 pub mod peers;
+pub mod proxies;
 pub mod server;
 pub mod servers;
 pub mod timed;

@@ -1,8 +1,8 @@
-//! Other people's programs on test hosts: nginx, HAProxy, Node and nftables.
+//! Other people's programs on test hosts: nginx, HAProxy, Caddy, Node and nftables.
 
 use std::{fs, process::Stdio};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use shedder::sockets::Diag;
 use tempfile::TempDir;
 
@@ -10,6 +10,8 @@ use crate::{
     host::{Host, Process, Side},
     secs, source, wait_until,
 };
+
+pub const CADDY_OPTIONS: &str = "admin off\nauto_https off";
 
 pub fn wait_for_listener(host: &Host, port: u16) -> Result<()> {
     let mut diag = host.enter(Diag::open)?;
@@ -37,8 +39,14 @@ impl Peer {
         fs::write(directory.path().join("config"), config)?;
         let mut command = host.command(program);
         command.args(arguments).current_dir(&directory).stdout(Stdio::null());
-        let process = Process::spawn(Side::Server.pin(&mut command))?;
-        wait_for_listener(host, port)?;
+        command.envs(["XDG_CONFIG_HOME", "XDG_DATA_HOME"].map(|name| (name, directory.path())));
+        let (mut process, mut diag) =
+            (Process::spawn(Side::Server.pin(&mut command))?, host.enter(Diag::open)?);
+        wait_until(&format!("{program} listens"), secs(30), || {
+            let log = || fs::read_to_string(directory.path().join("log")).unwrap_or_default();
+            ensure!(process.0.try_wait()?.is_none(), "{program} has ended: {}", log());
+            Ok(!diag.listeners(&(port..=port))?.is_empty())
+        })?;
         Ok(Self { process, _directory: directory })
     }
 
@@ -48,7 +56,7 @@ impl Peer {
             .map(|kind| format!("{kind}_temp_path {kind};"))
             .concat();
         let config = format!(
-            "error_log stderr crit; daemon off; master_process off; pid pid; events {{ worker_connections 8000; }}
+            "error_log stderr alert; daemon off; master_process off; pid pid; events {{ worker_connections 8000; }}
              http {{ access_log off; {temporary}\n{http}\n}}"
         );
         Self::start(host, port, &config, "nginx", &["-p", ".", "-c", "config", "-e", "stderr"])
@@ -56,6 +64,13 @@ impl Peer {
 
     pub fn haproxy(host: &Host, port: u16, config: &str) -> Result<Self> {
         Self::start(host, port, config, "haproxy", &["-q", "-db", "-f", "config"])
+    }
+
+    /// `options` are more global ones.
+    pub fn caddy(host: &Host, port: u16, options: &str, config: &str) -> Result<Self> {
+        let config = format!("{{\n{CADDY_OPTIONS}\n{options}\n}}\n{config}");
+        let run = "exec caddy run --config config --adapter caddyfile 2>log";
+        Self::start(host, port, &config, "sh", &["-c", run])
     }
 
     /// Node's `http` server, computing for 2.5 ms a request.

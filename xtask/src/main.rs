@@ -3,6 +3,7 @@
 #[path = "../../shedder-user/bpf_toolchain.rs"]
 mod bpf_toolchain;
 mod files;
+mod fuzz;
 mod image;
 mod node;
 mod package;
@@ -53,8 +54,8 @@ enum Task {
     Package,
     /// Run steady traffic through a daemon under random faults
     Soak(LabArguments),
-    /// Feed mutated input to shedder's parsers
-    Fuzz(LabArguments),
+    /// Fuzz shedder's parsers with libFuzzer
+    Fuzz(fuzz::Fuzz),
 }
 
 #[derive(clap::Args)]
@@ -65,6 +66,9 @@ struct LabArguments {
 }
 
 fn main() -> Result<()> {
+    if let Some(mut rustc) = fuzz::wrapped_rustc() {
+        return hand_over(&mut rustc);
+    }
     let task = Task::parse();
     setup::bpf_toolchain()?;
     match task {
@@ -76,7 +80,12 @@ fn main() -> Result<()> {
                 arguments.first().is_some_and(|first| !first.to_string_lossy().starts_with('-'));
             hand_over(shedder.args((!names_command).then_some("run")).args(arguments))
         }
-        Task::Demo => lab("demo", setup::NETWORK_TOOLS, &[]),
+        Task::Demo => {
+            setup::tools(setup::NETWORK_TOOLS)?;
+            let binaries = ["--bin=shedder", "--bin=shedder-lab", "--no-default-features"];
+            run(cargo("build").args(binaries).args(Profile::Demo.flag()))?;
+            hand_over(as_root(Profile::Demo.directory().join("shedder-lab"))?.arg("demo"))
+        }
         Task::Test { filter } => test(filter.as_deref()),
         Task::Lint => lint(),
         Task::Vm { series } => {
@@ -105,14 +114,7 @@ fn main() -> Result<()> {
             lab("bench", if is_servers { setup::SERVERS } else { setup::BENCH_TOOLS }, &arguments)
         }
         Task::Soak(LabArguments { arguments }) => lab("soak", setup::NETWORK_TOOLS, &arguments),
-        Task::Fuzz(LabArguments { arguments }) => {
-            // This profile checks for overflow.
-            hand_over(
-                Command::new(build_with_lab(Profile::Test, true)?.join("shedder-lab"))
-                    .arg("fuzz")
-                    .args(arguments),
-            )
-        }
+        Task::Fuzz(fuzz) => fuzz.run(),
     }
 }
 
@@ -176,6 +178,7 @@ fn lint() -> Result<()> {
     run(cargo("clippy").args([
         "--workspace",
         "--all-targets",
+        fuzz::FEATURE,
         KUBERNETES,
         "--",
         "--deny",

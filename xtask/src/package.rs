@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Where each file or directory of the repository goes.
-const FILES: [(&str, &str); 11] = [
+const FILES: [(&str, &str); 13] = [
     ("shedder-user/dist/shedder.toml", "etc/shedder/shedder.toml"),
     ("shedder-user/dist/shedder.service", "usr/lib/systemd/system/shedder.service"),
     ("shedder-user/dist/alerts.yml", "usr/share/shedder/alerts.yml"),
@@ -18,6 +18,8 @@ const FILES: [(&str, &str); 11] = [
     ("shedder-user/dist/examples", "usr/share/shedder/examples"),
     ("shedder-user/dist/chart", "usr/share/shedder/chart"),
     ("shedder-user/dist/containers.conf", "usr/share/shedder/containers.conf"),
+    ("shedder-user/dist/decide.conf", "usr/share/shedder/decide.conf"),
+    ("shedder-user/dist/proxies", "usr/share/shedder/proxies"),
     ("docs", "usr/share/doc/shedder/docs"),
     ("README.md", "usr/share/doc/shedder/README.md"),
     ("LICENSE-MIT", "usr/share/doc/shedder/copyright"),

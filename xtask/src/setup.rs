@@ -73,7 +73,7 @@ pub fn bpf_toolchain() -> Result<()> {
     }
     if !has_linker() {
         eprintln!(
-            "xtask: the BPF programs need bpf-linker; installing it, which takes a minute or two"
+            "xtask: the BPF programs need bpf-linker; installing it, which takes about a minute"
         );
         run(cargo(INSTALL_LINKER[0]).args(&INSTALL_LINKER[1..]))?;
         ensure!(

@@ -19,17 +19,18 @@ pub fn target_dir() -> PathBuf {
 
 #[derive(Clone, Copy)]
 pub enum Profile {
+    Demo,
     Test,
     Release,
 }
 
 impl Profile {
     pub fn flag(self) -> Option<&'static str> {
-        matches!(self, Self::Release).then_some("--release")
+        [Some("--profile=demo"), None, Some("--release")][self as usize]
     }
 
     pub fn directory(self) -> PathBuf {
-        target_dir().join(if matches!(self, Self::Release) { "release" } else { "debug" })
+        target_dir().join(["demo", "debug", "release"][self as usize])
     }
 }
 

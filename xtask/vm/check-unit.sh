@@ -11,7 +11,14 @@ check() {
   # The fortieth field of a thread's stat is its real-time priority.
   cut -d' ' -f2,40 /proc/"$(pidof shedder)"/task/*/stat | grep -qx '(tick) 1' || return
   grep -q '^VmLck:[^0-9]*[1-9]' /proc/"$(pidof shedder)"/status || return
-  shedder pause && systemctl restart shedder.service && shedder status | grep -q PAUSED
+  shedder pause && systemctl restart shedder.service && shedder status | grep -q PAUSED || return
+
+  # With the drop-in, a proxy's worker can reach the socket for `decide`.
+  printf 'root:x:0:\nwww-data:x:33:\n' >/etc/group
+  cp /usr/share/shedder/decide.conf /etc/systemd/system/shedder.service.d/
+  echo 'decide = { listen = "/run/shedder/shop.sock", group = "www-data" }' >>/etc/shedder/shedder.toml
+  systemctl daemon-reload && systemctl restart shedder.service && shedder status | grep -q PAUSED || return
+  [ "$(stat -c '%g %a' /run/shedder/shop.sock)" = '33 660' ] && [ "$(stat -c '%F %a' /run/shedder)" = 'directory 755' ]
 }
 check
 status=$?

@@ -54,6 +54,8 @@ pub fn observe(
         Scope::Observed => None,
         _ => rules.port(zone, true, number, tuple.destination),
     };
+    // A proxy's own refusals would pass for prompt answers, so only its backend is timed.
+    let protected = protected.filter(|port| !rules.service(port.service()).is_asked());
     let port = match protected {
         None if zone == Zone::Host => rules.observed_port(number)?,
         _ => protected?,

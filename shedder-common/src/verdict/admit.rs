@@ -1,7 +1,7 @@
 //! The verdict on a new connection.
 
 use super::{
-    arrival::{Arrival, has_token, pass_as, report},
+    arrival::{Arrival, after_quota, has_token, pass_as, report},
     crossing::was_charged,
     outcome::{Outcome, Reason, Verdict},
 };
@@ -13,7 +13,7 @@ use crate::{
     flow::{Flow, FlowHash, Seen, Trace},
     maps::{Maps, Nanos, Sample, Settings},
     packet::{Frame, Headers, Packet},
-    quic, quota, responder,
+    quic, responder,
     rules::{Action, Port, Protocol, Rules, ServiceId, Source},
     turns,
     watch::Handshake,
@@ -40,6 +40,15 @@ struct Attempt<'a> {
     retry: bool,
     /// A [`Marking`], as a number.
     marking: usize,
+}
+
+impl Attempt<'_> {
+    /// Whether a source rule or a mark gave the tier. A port's says nothing of the requests to come.
+    #[inline(always)]
+    fn has_own_tier(&self) -> bool {
+        const MARKED: usize = 1 << Marking::Trusted as usize | 1 << Marking::Lowered as usize;
+        self.retry | self.source.rule().is_some() | (MARKED >> (self.marking % 8) & 1 != 0)
+    }
 }
 
 /// Decides on what may be a new connection.
@@ -104,6 +113,8 @@ fn judge(
         }
         Seen::Never => {
             let (claimed, marking) = classify(rules, port, source, packet.dscp);
+            // Where a proxy asks, quotas count the requests.
+            let source = if rules.service(service).is_asked() { Source::default() } else { source };
             (after_quota(maps, rules, source, claimed, now), false, marking)
         }
     };
@@ -115,10 +126,16 @@ fn judge(
     let (shared, gate) = (maps.shared(service)?, maps.gate(service)?);
     let allowance = gate.meter.allowance(tier, retry && first == Tier::P3);
     let address = || Some(frame.packet(headers)?.tuple.source);
-    let is_admitted = has_token(maps, (service, gate), (now, tier), allowance, address)?;
-    if is_admitted {
+    let is_admitted = if rules.service(service).is_asked() {
+        !attempt.has_own_tier() || gate.keep_tier(now).is_none_or(|keep| tier <= keep)
+    } else if has_token(maps, (service, gate), (now, tier), allowance, address)? {
         gate.charge_attempts(&shared.bucket, now, tier, attempts_in(frame, port));
-    } else if sample_is_due(&shared.next_refusal_sample, &maps.all_services().refusal_samples, now)
+        true
+    } else {
+        false
+    };
+    if !is_admitted
+        && sample_is_due(&shared.next_refusal_sample, &maps.all_services().refusal_samples, now)
     {
         report(maps, &frame.packet(headers)?.tuple, service, tier, Sample::REFUSAL);
     }
@@ -153,15 +170,6 @@ fn judge(
 #[inline(always)]
 fn attempts_in(frame: &(impl Frame + ?Sized), port: Port) -> u16 {
     if port.is(Protocol::Udp) { frame.datagrams() } else { 1 }
-}
-
-#[inline(always)]
-fn after_quota(maps: &impl Maps, rules: &Rules, source: Source, claimed: Tier, now: Nanos) -> Tier {
-    let Some(group) = source.group() else { return claimed };
-    let Some(state) = maps.group_shared(group) else { return claimed };
-    let tier = quota::charge(&rules.quotas[group.index()], state, now, claimed);
-    maps.count_group(group, |counters| counters.attempts[claimed.index()][tier.index()] += 1);
-    tier
 }
 
 /// Counts what is the same whatever the verdict, and returns the tier's counters for the rest.
@@ -241,6 +249,9 @@ fn prepare_connection(
         if evicts && let Some(slot) = maps.open(hash.open_slot()) {
             slot.set(hash.open_word(first));
         }
+    }
+    if rules.service(port.service()).is_asked() {
+        return false;
     }
     let next_seq = packet.seq.wrapping_add(1 + u32::from(packet.payload_len));
     Handshake::new(packet.tuple.source.low as u32, packet.tuple.source_port(), next_seq).begin(

@@ -6,6 +6,7 @@ use crate::{
     gate::{Gate, Meter},
     maps::{Maps, Nanos, Sample},
     packet::{Address, Frame, Headers, Packet, Skip, Tuple},
+    quota,
     rules::{Port, Protocol, Rules, ServiceId, Source, Zone},
 };
 
@@ -45,6 +46,21 @@ impl<'a> Arrival<'a> {
 #[inline(always)]
 pub(super) fn may_be_probe(maps: &impl Maps, port: Port, source: Source) -> bool {
     maps.zone() == Zone::Inside && port.is_probed() && source.is_at_node()
+}
+
+#[inline(always)]
+pub(super) fn after_quota(
+    maps: &impl Maps,
+    rules: &Rules,
+    source: Source,
+    claimed: Tier,
+    now: Nanos,
+) -> Tier {
+    let Some(group) = source.group() else { return claimed };
+    let Some(state) = maps.group_shared(group) else { return claimed };
+    let tier = quota::charge(&rules.quotas[group.index()], state, now, claimed);
+    maps.count_group(group, |counters| counters.attempts[claimed.index()][tier.index()] += 1);
+    tier
 }
 
 #[inline(always)]

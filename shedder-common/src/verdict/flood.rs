@@ -49,6 +49,7 @@ pub fn refuse_flood(maps: &impl Maps, packet: &Packet) -> Option<Outcome> {
     // As if it were the quietest source, where the tier is shared fairly.
     let allowance = gate.meter.allowance(tier, false).saturating_add(gate.meter.quiet_lead_ns);
     if settings.dry_run != 0
+        || settings.is_asked()
         || settings.action(tier) != Action::Drop
         || gate.admits(&maps.shared(service)?.bucket, now, tier, allowance)
     {

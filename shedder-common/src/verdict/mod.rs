@@ -7,6 +7,7 @@ mod cut;
 mod flood;
 mod join;
 mod outcome;
+mod question;
 mod segment;
 mod turn;
 
@@ -15,6 +16,7 @@ use arrival::{features, unparsed};
 pub use flood::refuse_flood;
 pub use join::{may_be_join, passes_as_join};
 pub use outcome::{Outcome, Reason, Verdict};
+pub use question::{Answer, Claims, Question, answer};
 pub use segment::segment;
 use turn::is_idle;
 pub use turn::turn;

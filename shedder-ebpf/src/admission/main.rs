@@ -21,8 +21,9 @@ use aya_ebpf::{
     macros::{classifier, xdp},
     programs::{TcContext, XdpContext},
 };
+use shedder_common::verdict::{self, Answer, Question};
 
-use crate::{hook::Hook, tc::Tc, xdp::Xdp};
+use crate::{hook::Hook, kernel::Kernel, tc::Tc, xdp::Xdp};
 
 #[xdp(frags)]
 #[inline(always)]
@@ -52,4 +53,16 @@ fn read_clock(context: XdpContext) -> u32 {
         unsafe { *bytes = now.to_ne_bytes() };
     }
     Xdp::PASS
+}
+
+/// The daemon runs this on a question in place of a frame. It is never attached, and uses no scratch.
+#[xdp]
+fn shedder_ask(context: XdpContext) -> u32 {
+    let hook = Xdp(context.ctx);
+    let Some(bytes) = hook.in_place::<{ size_of::<Question>() }>(0) else {
+        return Answer::IN_DOUBT.0;
+    };
+    // SAFETY: the bytes lie within the frame, which a test run aligns, and any are a `Question`.
+    let question = unsafe { &*bytes.cast::<Question>() };
+    verdict::answer(&Kernel(hook), question).unwrap_or(Answer::IN_DOUBT).0
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     config::Unit,
-    status::{GroupStatus, Marks, ServiceStatus, ShedSource, Status},
+    status::{GroupStatus, Marks, RouteStatus, ServiceStatus, ShedSource, Status, TierStatus},
     text,
 };
 
@@ -46,6 +46,9 @@ struct ServiceReport {
     exempt_share: f64,
     marks: Marks,
     most_shed: Vec<ShedSource>,
+    /// With `decide`, whose attempts are its requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    routes: Option<Vec<RouteStatus>>,
 }
 
 #[derive(Serialize)]
@@ -57,13 +60,18 @@ struct TierShare {
 
 impl ServiceReport {
     fn new(service: ServiceStatus) -> Self {
-        let ServiceStatus { name, tiers, exempt, marks, most_shed, .. } = service;
-        let attempts = exempt + tiers.iter().map(|tier| tier.attempts()).sum::<u64>();
+        let ServiceStatus { name, tiers, exempt, marks, most_shed, decide, .. } = service;
+        let (exempt, count): (_, fn(&TierStatus) -> u64) = if decide.is_some() {
+            (0, TierStatus::requests)
+        } else {
+            (exempt, TierStatus::attempts)
+        };
+        let attempts = exempt + tiers.iter().map(count).sum::<u64>();
         let share = |count: u64| count as f64 / attempts.max(1) as f64;
         let tiers = tiers.iter().map(|tier| TierShare {
             tier: tier.tier,
-            attempts: tier.attempts(),
-            share: share(tier.attempts()),
+            attempts: count(tier),
+            share: share(count(tier)),
         });
         Self {
             name,
@@ -73,6 +81,7 @@ impl ServiceReport {
             exempt_share: share(exempt),
             marks,
             most_shed,
+            routes: decide.map(|decide| decide.routes),
         }
     }
 
@@ -83,6 +92,19 @@ impl ServiceReport {
             format!("service {name}: {share} of attempts are P0 or exempt, which leaves little to shed; add a [[quota]] or narrow `trust-dscp` and `exempt`")
         })
     }
+}
+
+fn table_of(routes: &[RouteStatus]) -> String {
+    let row = |it: &RouteStatus| {
+        let [admitted, shed, would_shed] =
+            [it.admitted, it.shed, it.would_shed].map(|count| count.to_string());
+        [it.route.clone(), it.tier.to_string(), admitted, shed, would_shed]
+    };
+    text::table(
+        "  ",
+        ["route", "tier", "admitted", "shed", "would shed"],
+        &routes.iter().map(row).collect::<Vec<_>>(),
+    )
 }
 
 fn over_quota(group: &GroupStatus) -> impl Iterator<Item = String> {
@@ -112,14 +134,16 @@ impl Report {
     fn render(&self) -> Result<String> {
         let mut out = String::new();
         for service in &self.services {
-            writeln!(out, "service {}: {} attempts", service.name, service.attempts)?;
+            let unit = if service.routes.is_some() { "requests" } else { "attempts" };
+            writeln!(out, "service {}: {} {unit}", service.name, service.attempts)?;
             let tiers =
                 service.tiers.iter().map(|tier| (tier.tier.to_string(), tier.attempts, tier.share));
             let rows = tiers.chain([("exempt".into(), service.exempt, service.exempt_share)]);
             let rows: Vec<_> = rows
                 .map(|(name, count, share)| [name, count.to_string(), Unit::Share.show(share)])
                 .collect();
-            out += &text::table("  ", ["tier", "attempts", "share"], &rows);
+            out += &text::table("  ", ["tier", unit, "share"], &rows);
+            out.extend(service.routes.as_deref().filter(|all| !all.is_empty()).map(table_of));
             let Marks { trusted, missing, ignored } = service.marks;
             writeln!(
                 out,

@@ -5,11 +5,11 @@ use std::{fmt::Write, path::PathBuf};
 use anyhow::Result;
 use shedder_common::{Dscp, Tier};
 
-use super::output::print;
+use super::{output::print, status::warnings};
 use crate::{
     config::{
-        ActionName, Attach, Combine, Config, LIFELINES, Law, NamedDscp, Prefix, Scrape, Service,
-        Shed, Signal, SignalKind, Source,
+        ActionName, Attach, Combine, Config, Decide, LIFELINES, Law, NamedDscp, Prefix, Scrape,
+        Service, Shed, Signal, SignalKind, Source,
     },
     rules::{Ids, compile},
     text::{self, list, printable},
@@ -74,12 +74,49 @@ fn render(config: &Config) -> Result<String> {
                 .transpose()?;
         }
     }
-    Ok(out)
+    Ok(out + &warnings(&config.services.iter().flat_map(decide_warnings).collect::<Vec<_>>()))
+}
+
+pub(super) fn decide_warnings(service: &Service) -> Vec<String> {
+    let Some(Decide { routes, .. }) = &service.decide else { return Vec::new() };
+    let is_unseen =
+        !service.observes_backend() && !service.has_signal(SignalKind::sees_inside_without_timing);
+    let unseen = is_unseen.then(|| {
+        "no backend is observed, and a question does not show when its request ended; add `observe-ports` or `observe-sockets`".into()
+    });
+    let shadowed = routes.iter().enumerate().filter_map(|(index, route)| {
+        let earlier = routes[..index].iter().position(|earlier| earlier.covers(route))?;
+        Some(format!(
+            "route {} ({route}) never applies, since route {} matches first; move it up",
+            index + 1,
+            earlier + 1
+        ))
+    });
+    unseen
+        .into_iter()
+        .chain(shadowed)
+        .map(|warning: String| format!("service {}: {warning}", service.name))
+        .collect()
+}
+
+fn describe_decide(out: &mut String, decide: &Decide) -> Result<()> {
+    let group = decide.group.as_ref().map_or(String::new(), |group| format!(" (group {group})"));
+    writeln!(
+        out,
+        "  a proxy asks at {}{group}, and a refusal is {}",
+        decide.listen, decide.refuse_status
+    )?;
+    writeln!(out, "  X-Priority is trusted from {}", prefixes(&decide.trust_priority, "nobody"))?;
+    for (number, route) in (1..).zip(&decide.routes) {
+        writeln!(out, "  route {number}: {route} is {}", route.tier)?;
+    }
+    Ok(())
 }
 
 fn describe(out: &mut String, service: &Service, default_tier: Tier) -> Result<()> {
     let dry_run = if service.dry_run { ", dry-run" } else { "" };
     writeln!(out, "\nservice {}: {} law{dry_run}", service.name, service.law)?;
+    service.decide.iter().try_for_each(|decide| describe_decide(out, decide))?;
     for (number, rule) in (1..).zip(&service.rules) {
         writeln!(out, "  rule {number}: {} is {}", prefixes(&rule.sources, ""), rule.tier)?;
     }

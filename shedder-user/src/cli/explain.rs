@@ -8,7 +8,7 @@ use shedder_common::Tier;
 use super::{client::Daemon, output::print};
 use crate::{
     config::{NamedDscp, Source},
-    explain::{Protected, Question, explain},
+    explain::{HttpRequest, Protected, Question, explain},
     serve::ctl::{self, Request, Response},
     status::Status,
 };
@@ -20,7 +20,7 @@ enum Protocol {
     Udp,
 }
 
-/// Say which rule gives a connection its tier, and what would happen to it
+/// Say which rule gives a connection or a request its tier, and what would happen to it
 #[derive(clap::Args)]
 pub struct Explain {
     /// The client's address
@@ -38,6 +38,18 @@ pub struct Explain {
     /// The connection's mark, by name or number
     #[arg(long, value_name = "D", default_value = "0")]
     dscp: NamedDscp,
+    /// The request's path, for a service with `decide` [default: /]
+    #[arg(long, value_name = "PATH")]
+    path: Option<String>,
+    /// Its method [default: GET]
+    #[arg(long, value_name = "METHOD")]
+    method: Option<String>,
+    /// Its host
+    #[arg(long, value_name = "HOST")]
+    host: Option<String>,
+    /// One of its headers, like 'X-Plan: gold'; may be repeated
+    #[arg(long, value_name = "HEADER")]
+    header: Vec<String>,
     /// Answer for each keep-tier from this file, instead of asking the daemon about now
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -47,13 +59,18 @@ pub struct Explain {
 
 impl Explain {
     pub fn run(self) -> Result<()> {
-        let Self { from, port, to, .. } = self;
+        let Self { from, port, to, path, method, host, header: headers, .. } = self;
+        let is_request =
+            path.is_some() || method.is_some() || host.is_some() || !headers.is_empty();
+        let plain = HttpRequest::default();
+        let (path, method) = (path.unwrap_or(plain.path), method.unwrap_or(plain.method));
         let question = Question {
             from,
             to,
             port,
             tcp: self.protocol == Protocol::Tcp,
             dscp: self.dscp.0.value(),
+            request: is_request.then_some(HttpRequest { method, path, host, headers }),
         };
         let explanation = match &self.config {
             Some(path) => explain(&Source::file(path).load()?, &question)?,

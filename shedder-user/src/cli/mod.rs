@@ -8,6 +8,8 @@ mod doctor;
 mod exec;
 mod explain;
 mod generate;
+mod incidents;
+mod init;
 mod output;
 mod overriding;
 mod pause;
@@ -46,9 +48,11 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Init(init::Init),
     Run(run::Run),
     Status(status::ShowStatus),
     Top(top::Top),
+    Incidents(incidents::Incidents),
     Override(overriding::Override),
     Pause(pause::Pause),
     /// End a pause
@@ -72,6 +76,8 @@ impl Command {
     fn run(self) -> Result<ExitCode> {
         match self {
             Self::Exec(command) => return command.run(),
+            Self::Init(command) => command.run(),
+            Self::Incidents(command) => command.run(),
             Self::Run(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Override(command) => command.run(),

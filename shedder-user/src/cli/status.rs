@@ -1,14 +1,16 @@
 //! `shedder status`.
 
-use std::fmt::Write;
+use std::{fmt::Write, time::Duration};
 
 use anyhow::Result;
+use shedder_common::Tier;
 
 use super::{
     client::Daemon,
     output::{print, print_json},
 };
 use crate::{
+    histogram::Histogram,
     status::{ServiceStatus, SignalStatus, Status, TierStatus},
     text::{self, printable},
 };
@@ -55,7 +57,11 @@ pub(super) fn headline(status: &Status) -> String {
 
 /// The pressure and what comes of it, on one line.
 pub(super) fn verdict(service: &ServiceStatus) -> String {
+    let is_by_law = service.decided_by == "law";
     let mut parts = vec![match (service.pressure, &service.deciding_signal) {
+        (Some(pressure), Some(_)) if !is_by_law => {
+            format!("pressure {pressure:.2}, decided by {}", service.decided_by)
+        }
         (Some(pressure), Some(deciding)) => {
             // The adaptive law may go by another signal than the highest, such as a busy CPU's queue.
             let gives_it = |signal: &&SignalStatus| {
@@ -69,10 +75,11 @@ pub(super) fn verdict(service: &ServiceStatus) -> String {
         }
         _ => "pressure unknown".into(),
     }];
-    let rates = service.admit_rate.zip(service.capacity);
+    let rates = service.admit_rate.zip(service.capacity).filter(|_| is_by_law && service.shedding);
     parts.extend(rates.map(|(rate, capacity)| {
         let unit = if service.sheds_requests() { " requests" } else { "" };
-        format!("admitting {rate:.0}/s of a capacity of {capacity:.0}{unit}/s")
+        let does = if service.dry_run { "would admit" } else { "admitting" };
+        format!("{does} {rate:.0}/s of a capacity of {capacity:.0}{unit}/s")
     }));
     parts.extend(
         service
@@ -81,6 +88,24 @@ pub(super) fn verdict(service: &ServiceStatus) -> String {
             .map(|fixed| format!("override for {:.0}s more", fixed.remaining_seconds)),
     );
     parts.join("; ")
+}
+
+pub(super) fn headroom(service: &ServiceStatus) -> Option<String> {
+    let age = humantime::format_duration(Duration::from_secs(service.headroom_age_seconds? as u64));
+    let (percent, capacity) = (100.0 * service.headroom?, service.measured_capacity?);
+    Some(format!(
+        "headroom {percent:.0}% of the {capacity:.0} {}/s measured {age} ago",
+        service.capacity_unit
+    ))
+}
+
+/// Each tier's response times at one percentile.
+pub(super) fn responses(tiers: [Histogram; 4], percentile: u8) -> Option<String> {
+    let show = |tier: Tier| {
+        Some(format!("{tier} {}", tiers[tier.index()].show(f64::from(percentile) / 100.0)?))
+    };
+    let shown = text::list(Tier::ALL.into_iter().filter_map(show));
+    (!shown.is_empty()).then(|| format!("p{percentile} response: {shown}"))
 }
 
 fn requests(service: &ServiceStatus) -> String {
@@ -120,8 +145,17 @@ fn render(status: &Status) -> Result<String> {
             service.law
         )?;
         writeln!(out, "  {}, since {}\n  {}", service.state(), service.since, verdict(service))?;
+        let timed =
+            [50, 99].map(|it| Some(responses(service.responses(), it)? + ", since the start"));
+        headroom(service)
+            .iter()
+            .chain(timed.iter().flatten())
+            .try_for_each(|line| writeln!(out, "  {line}"))?;
         if let Some(replicas) = &service.replicas {
             write!(out, "\n{}", table_of(replicas))?;
+        }
+        if let Some(decide) = &service.decide {
+            writeln!(out, "  a proxy asks about each request at {}", printable(&decide.listen))?;
         }
         if let Some(scope) = &service.scope {
             writeln!(out, "  signals are read for {}", printable(scope))?;
@@ -186,6 +220,7 @@ mod tests {
         let signal = |name, value, limit| serde_json::json!({ "name": name, "value": value, "limit": limit, "unit": "share", "state": "ok" });
         let verdict = |queue: f64| {
             let service = serde_json::json!({
+                "decided_by": "law",
                 "pressure": (queue / 0.02).max(1.0),
                 "deciding_signal": "queue",
                 "signals": [signal("queue", queue, 0.02), signal("cpu", 1.0, 1.0)],

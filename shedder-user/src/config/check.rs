@@ -10,8 +10,8 @@ use shedder_common::{
 use toml::Spanned;
 
 use super::{
-    Attach, Combine, Config, Ladder, Law, Prefix, Quota, Rate, Service, Shed, Source, SourceRule,
-    conflict,
+    Attach, Combine, Config, Ladder, Law, MAX_ROUTES, Prefix, Quota, Rate, Service, Shed, Source,
+    SourceRule, conflict, decide,
     decode::OrTable,
     dscp,
     error::{Problem, problem},
@@ -42,6 +42,7 @@ pub(super) fn config(mut file: file::File, flags: &Source) -> Result<Config, Pro
     within_limit(file.quota.len(), MAX_GROUPS, "quota groups")?;
     within_limit(file.interfaces.len(), MAX_INTERFACES, "interfaces")?;
     within_limit(count_prefixes(&file), MAX_PREFIXES, "prefixes")?;
+    within_limit(file.service.iter().map(|it| it.route.len()).sum(), MAX_ROUTES, "routes")?;
     if file.service.is_empty() && !flags.kubernetes {
         let message = "nothing is protected; add a [[service]] with `name` and `ports`".into();
         return Err(Problem { span: None, message });
@@ -51,6 +52,7 @@ pub(super) fn config(mut file: file::File, flags: &Source) -> Result<Config, Pro
     }
     conflict::names(file.service.iter().map(|service| &service.name), "service")?;
     conflict::names(file.quota.iter().map(|quota| &quota.name), "quota")?;
+    conflict::listeners(&file.service)?;
     for (index, service) in file.service.iter().enumerate() {
         conflict::ports(service, &file.service[..index])?;
     }
@@ -86,6 +88,7 @@ fn count_ports(service: &file::Service) -> usize {
 fn count_prefixes(file: &file::File) -> usize {
     let in_service = |service: &file::Service| {
         service.addresses.len()
+            + service.decide.as_ref().map_or(0, |decide| decide.trust_priority.len())
             + service.rule.iter().map(|rule| rule.sources.get_ref().len()).sum::<usize>()
     };
     file.trust_dscp.len()
@@ -101,6 +104,10 @@ pub(super) fn service(file: file::Service, flags: &Source) -> Result<Service, Pr
             (
                 !file.addresses.is_empty(),
                 "protects each container at its own addresses; remove `addresses`",
+            ),
+            (
+                file.decide.is_some(),
+                "cannot `decide`, since one socket serves one proxy; remove either",
             ),
             (
                 !file.signals.scrapes()?.is_empty(),
@@ -126,7 +133,9 @@ pub(super) fn service(file: file::Service, flags: &Source) -> Result<Service, Pr
     if let Some(hold) = file.max_hold.as_ref().filter(|it| !HOLDS.contains(&it.get_ref().0)) {
         return Err(problem(hold, "max-hold must be from 200ms to 1m"));
     }
-    let shed = flags.shed.or(file.shed.map(Spanned::into_inner)).filter(|_| has_tcp);
+    conflict::with_decide(&file)?;
+    let takes_turns = has_tcp && file.decide.is_none();
+    let shed = flags.shed.or(file.shed.map(Spanned::into_inner)).filter(|_| takes_turns);
     let actions = match (flags.action, file.action) {
         (Some(action), _) | (None, Some(OrTable::Plain(action))) => [action.into(); 4],
         (None, Some(OrTable::Table(by_tier))) => Tier::ALL
@@ -172,6 +181,7 @@ pub(super) fn service(file: file::Service, flags: &Source) -> Result<Service, Pr
         inherit: file.inherit,
         signals: file.signals.check(wants_slowdown)?,
         rules: file.rule.into_iter().map(rule).collect::<Result<_, Problem>>()?,
+        decide: decide::check(file.decide, file.route)?,
     })
 }
 

@@ -8,8 +8,8 @@ use shedder_common::{
 };
 
 use super::{
-    Attach, Combine, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Scrape, Shed, Signal,
-    SignalKind, SocketName,
+    Attach, Combine, Decide, InterfaceName, Law, PortSpec, Prefix, QuotaLimit, Rate, Scrape, Shed,
+    Signal, SignalKind, SocketName,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -88,6 +88,7 @@ pub struct Service {
     /// For those `app` signals that the daemon reads itself.
     pub scrapes: Vec<Scrape>,
     pub rules: Vec<SourceRule>,
+    pub decide: Option<Decide>,
 }
 
 impl Service {
@@ -95,6 +96,15 @@ impl Service {
     pub fn replicated(&self, replica: &Replica, addresses: &[Prefix]) -> Self {
         let name = crate::text::replica_label(&replica.service, &replica.name);
         Self { name, replica: Some(replica.clone()), addresses: addresses.into(), ..self.clone() }
+    }
+
+    /// What its tokens and its capacity are counted in.
+    pub fn unit(&self) -> Shed {
+        if self.decide.is_some() { Shed::Requests } else { self.shed }
+    }
+
+    pub fn observes_backend(&self) -> bool {
+        !self.observe_ports.is_empty() || !self.observe_sockets.is_empty()
     }
 
     /// The name that the operator gave it.

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, ops::RangeInclusive};
 use toml::Spanned;
 
 use super::{
-    PortSpec, Prefix,
+    Listen, PortSpec, Prefix, Shed,
     error::{Problem, problem},
     file,
     value::Name,
@@ -22,6 +22,39 @@ pub(super) fn names<'a>(
             format!("a second {what} is named {:?}; rename one", name.get_ref().0),
         )),
         None => Ok(()),
+    }
+}
+
+pub(super) fn listeners(services: &[file::Service]) -> Result<(), Problem> {
+    let mut seen = BTreeSet::new();
+    for listen in services.iter().filter_map(|service| Some(&service.decide.as_ref()?.listen)) {
+        if !seen.insert(listen.get_ref()) {
+            return Err(problem(listen, "another service decides there; give each its own"));
+        }
+        let mut specs = services.iter().flat_map(|it| it.ports.iter().chain(&it.observe_ports));
+        if let Listen::Loopback(address) = listen.get_ref()
+            && let Some(spec) = specs.find(|spec| spec.get_ref().covers(true, address.port()))
+        {
+            let message = format!(
+                "a service has {}, so questions would count as its load; listen on another port",
+                spec.get_ref()
+            );
+            return Err(problem(listen, message));
+        }
+    }
+    Ok(())
+}
+
+/// Keys that would judge a request by its connection, although its route may rank higher.
+pub(super) fn with_decide(service: &file::Service) -> Result<(), Problem> {
+    match (&service.decide, &service.shed, service.evict.first()) {
+        (Some(_), Some(shed), _) if *shed.get_ref() == Shed::Requests => {
+            Err(problem(shed, "`decide` already sheds each request; remove `shed = \"requests\"`"))
+        }
+        (Some(_), _, Some(tier)) => {
+            Err(problem(tier, "with `decide`, one connection carries every tier; remove `evict`"))
+        }
+        _ => Ok(()),
     }
 }
 

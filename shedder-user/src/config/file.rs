@@ -8,7 +8,9 @@ use toml::Spanned;
 use super::{
     ActionName, Attach, Combine, InterfaceName, Law, NamedDscp, PortSpec, Prefix, QuotaLimit, Rate,
     Shed, SocketName,
+    decide::DecideFile,
     decode::OrTable,
+    route::RouteFile,
     signal::SignalsFile,
     value::{Count, Name, Span, TierName, Untrusted},
 };
@@ -61,6 +63,9 @@ pub(super) struct Service {
     pub signals: SignalsFile,
     #[serde(default)]
     pub rule: Vec<Rule>,
+    pub decide: Option<DecideFile>,
+    #[serde(default)]
+    pub route: Vec<RouteFile>,
 }
 
 impl Service {

@@ -101,6 +101,8 @@ pub(super) fn apply(file: &mut file::File, flags: &Source) {
             inherit: false,
             signals: Default::default(),
             rule: Vec::new(),
+            decide: None,
+            route: Vec::new(),
         }),
     }
 }

@@ -29,7 +29,7 @@ impl Source {
         toml::from_str(text)
             .map_err(Problem::from)
             .and_then(|file| check::config(file, self))
-            .map_err(|problem| problem.locate(self.path(), text))
+            .map_err(|problem| problem.or_lookalike(text).locate(self.path(), text))
     }
 }
 

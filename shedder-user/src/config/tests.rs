@@ -247,3 +247,19 @@ fn an_ipv6_prefix_never_covers_ipv4() {
             && !covers("0.0.0.0/0", "::1")
     );
 }
+
+#[test]
+fn characters_that_only_look_right_are_named() {
+    for (line, found) in [
+        ("name = “web”", "line 2, column 8: this is a curly quote (U+201C)"),
+        ("name = \"web”", "curly quote (U+201D)"),
+        ("name\u{a0}= 'web'", "line 2, column 5: this is a no-break space (U+00A0)"),
+        ("name = 'web'\n\u{200b}law = 'ladder'", "invisible character (U+200B)"),
+        ("name = 'web'\ndry–run = true", "dash (U+2013)"),
+        ("name = 'web'\nlaw = 'lader' # “why”", "line 3, column 7"),
+    ] {
+        let error =
+            Source::default().parse(&format!("[[service]]\n{line}\nports = [80]")).unwrap_err().0;
+        assert!(error.contains(found), "{error}");
+    }
+}

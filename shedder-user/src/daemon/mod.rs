@@ -1,8 +1,10 @@
 //! The daemon: a supervisor that loads, attaches and takes requests, and the threads that control.
 
+mod endpoints;
 mod evict;
 mod forwarding;
 mod handover;
+mod incidents;
 mod installation;
 mod links;
 mod nesting;

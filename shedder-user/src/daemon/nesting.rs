@@ -36,11 +36,19 @@ pub fn fill(entry: ServiceStatus, replicas: Vec<ServiceStatus>) -> ServiceStatus
     let Some(worst) = replicas.iter().max_by_key(badness) else { return entry };
     let total =
         |of: fn(&ServiceStatus) -> Option<f64>| replicas.iter().filter_map(of).reduce(|a, b| a + b);
+    let tightest = replicas
+        .iter()
+        .filter(|it| it.headroom.is_some())
+        .min_by_key(|it| it.headroom.map(f64::to_bits));
     let mut sum = ServiceStatus {
         name: entry.name,
         pressure: replicas.iter().filter_map(|it| it.pressure).reduce(f64::max),
         admit_rate: total(|it| it.admit_rate),
         capacity: total(|it| it.capacity),
+        headroom: tightest.and_then(|it| it.headroom),
+        measured_capacity: tightest.and_then(|it| it.measured_capacity),
+        headroom_age_seconds: tightest.and_then(|it| it.headroom_age_seconds),
+        unhelpful: replicas.iter().any(|it| it.unhelpful),
         p0_overload: replicas.iter().any(|it| it.p0_overload),
         blind: replicas.iter().find_map(|it| it.blind.clone()),
         scope: None,
@@ -71,6 +79,7 @@ fn add(sum: &mut ServiceStatus, one: &ServiceStatus) {
         sum.requests_admitted += one.requests_admitted;
         sum.requests_shed += one.requests_shed;
         sum.requests_would_shed += one.requests_would_shed;
+        sum.responses = sum.responses.plus(&one.responses, 1.0);
     }
     sum.exempt += one.exempt;
     sum.untracked += one.untracked;

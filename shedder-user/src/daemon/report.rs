@@ -18,7 +18,7 @@ use crate::{
     clock,
     config::{Attach, Config},
     datapath::Counters,
-    engine::TICK,
+    engine::{TICK, Warning},
     status::{
         self, Event, Health, Marks, OverrideStatus, Replies, ServiceStatus, SignalStatus, Status,
         TierStatus,
@@ -141,6 +141,12 @@ fn service(
             requests_admitted: turns.first + turns.admitted,
             requests_shed: turns.shed,
             requests_would_shed: turns.would_shed,
+            // A backend's packets do not show the tier that a route gave.
+            responses: if config.decide.is_some() {
+                Default::default()
+            } else {
+                summary.responses[tier.index()]
+            },
         },
     );
     let change = |(at, event): &(_, crate::engine::Event)| Event {
@@ -151,9 +157,9 @@ fn service(
         name: config.name.clone(),
         ports: config.ports.iter().map(ToString::to_string).collect(),
         law: config.law.to_string(),
-        shed: config.shed.to_string(),
+        shed: config.unit().to_string(),
         fair_share: config.fair_share,
-        capacity_unit: config.shed.to_string(),
+        capacity_unit: config.unit().to_string(),
         shedding: summary.shedding,
         keep_tier: summary.keep as u8,
         since: status::timestamp(report.since),
@@ -169,6 +175,13 @@ fn service(
         cause: summary.cause.to_string(),
         admit_rate: summary.rate.map(|rate| rate.0),
         capacity: summary.capacity.map(|rate| rate.0),
+        headroom: summary.headroom.map(|it| it.share),
+        measured_capacity: summary.headroom.map(|it| it.capacity.0),
+        headroom_age_seconds: summary.headroom.map(|it| it.age),
+        unhelpful: summary
+            .warnings
+            .iter()
+            .any(|it| matches!(it, Warning::Unrelieved | Warning::LetGo(_))),
         p0_overload: summary.p0_overload,
         blind: summary.blind.as_ref().map(ToString::to_string),
         scope: scope.clone(),
@@ -196,6 +209,7 @@ fn service(
             .chain(warnings.iter().cloned())
             .chain(closed.failure.clone())
             .collect(),
+        decide: None,
         replicas: None,
     }
 }

@@ -38,6 +38,9 @@ fn needed_capabilities(options: &Options, config: &Config) -> Capability {
     if options.source.kubernetes || config.services.iter().any(|service| service.cgroup.is_some()) {
         needed |= Capability::SYS_ADMIN;
     }
+    if config.services.iter().any(|it| it.decide.as_ref().is_some_and(|it| it.group.is_some())) {
+        needed |= Capability::CHOWN;
+    }
     let directory = options
         .socket
         .parent()

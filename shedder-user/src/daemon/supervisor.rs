@@ -10,7 +10,9 @@ use shedder_common::Tier;
 use tokio::sync::watch;
 
 use super::{
-    Options, forwarding_warning, handover,
+    Options,
+    endpoints::{self, Endpoints},
+    forwarding_warning, handover, incidents,
     installation::Installation,
     pause::{Pause, PauseFile},
     plan::{Plan, Slot},
@@ -51,6 +53,7 @@ pub struct Supervisor {
     plan: Plan,
     installation: Installation,
     threads: Threads,
+    endpoints: Endpoints,
     counters: Arc<Counters>,
     quotas: QuotaHistory,
     reporter: Reporter,
@@ -82,6 +85,8 @@ impl Supervisor {
         let (written, roster) = (Arc::new(config), Arc::<Roster>::default());
         let (replicas, rosters) = Replicas::start(&mut program, &options.source, &written, kept)?;
         let (plan, compiled) = Plan::compile(roster.applied_to(&written), &earlier)?;
+        let endpoints = Endpoints::start(program.judge()?, kept)?;
+        let bound = endpoints.prepare(&plan)?;
         let (pause_file, recalled) =
             (PauseFile::beside(&options.socket), handover::recall(pins.as_ref(), &plan));
         let pause = pause_file.load();
@@ -104,6 +109,7 @@ impl Supervisor {
             plan,
             installation,
             threads,
+            endpoints,
             counters,
             quotas: QuotaHistory::default(),
             reporter: Reporter::default(),
@@ -116,7 +122,7 @@ impl Supervisor {
         supervisor.set_pause(pause).await?;
         let memories = supervisor.installation.memories();
         supervisor.command(Command::Resume { memories, recalled }).await?;
-        supervisor.adopt_plan(&earlier).await;
+        supervisor.adopt_plan(&earlier, bound).await;
         supervisor.watch_unparsed();
         supervisor.announce();
         supervisor.replicas.configure(&supervisor.written);
@@ -124,10 +130,11 @@ impl Supervisor {
     }
 
     /// Tells everything else of a plan that the kernel has. `earlier` says whose counts are in the maps.
-    async fn adopt_plan(&mut self, earlier: &Ids) {
+    async fn adopt_plan(&mut self, earlier: &Ids, bound: endpoints::Prepared) {
         let cleared =
             self.plan.newcomers(earlier).try_for_each(|id| self.counters.reset_service(id));
         let counted = self.quotas.configure(clock::now(), &self.plan, earlier, &self.counters);
+        self.endpoints.commit(bound).await;
         let told = self.threads.configure(&self.plan).await;
         self.installation.time(&self.plan.config);
         self.tell_of_timing();
@@ -159,6 +166,9 @@ impl Supervisor {
     async fn carry_out(&mut self, request: Request) -> Result<Response> {
         let done = match request {
             Request::Status => return Ok(Response::Status(Box::new(self.status().await?))),
+            Request::Incidents => {
+                return Ok(Response::Incidents(incidents::list(&self.threads.report().await?)));
+            }
             Request::Explain(question) => {
                 return Ok(Response::Explanation(explain::explain(
                     &self.roster.seen_from_outside(&self.written),
@@ -310,6 +320,7 @@ impl Supervisor {
 
     async fn put_in_force(&mut self, config: Config) -> Result<()> {
         let (plan, compiled) = Plan::compile(config, &self.plan.ids)?;
+        let bound = self.endpoints.prepare(&plan)?;
         let prepared = self.installation.prepare(&plan, &compiled)?;
         // A new service may get the slot of one that goes, and must not meet that one's gate.
         let held = self.command(Command::HoldOpen(plan.newcomers(&self.plan.ids).collect())).await;
@@ -318,7 +329,7 @@ impl Supervisor {
         }
 
         let earlier = std::mem::replace(&mut self.plan, plan);
-        self.adopt_plan(&earlier.ids).await;
+        self.adopt_plan(&earlier.ids, bound).await;
         self.installation.pin(Some(&self.plan).filter(|plan| plan.ids != earlier.ids));
         Ok(())
     }
@@ -328,6 +339,7 @@ impl Supervisor {
         let started = status::timestamp(self.started);
         let mut status =
             self.reporter.status(&self.threads, &self.counters, &self.written, &started).await?;
+        status.services.iter_mut().for_each(|it| it.decide = self.endpoints.status(&it.name));
         let links = &self.installation.links;
         let own = links.warnings().chain(self.installation.timed.warnings());
         let own = own.chain(forwarding_warning(&self.plan.config)).chain(self.unparsed.warning());
@@ -378,7 +390,7 @@ impl Supervisor {
         self.repair_links(false);
         self.quotas.mark(clock::now(), &self.counters);
         self.watch_unparsed();
-        if !self.threads.are_alive() || !self.replicas.are_alive() {
+        if !self.threads.are_alive() || !self.replicas.are_alive() || !self.endpoints.are_alive() {
             bail!("a thread of the daemon has crashed; everything is admitted");
         }
         Ok(())
@@ -390,6 +402,7 @@ impl Supervisor {
     }
 
     pub async fn stop(mut self) {
+        self.endpoints.commit(endpoints::Prepared::default()).await;
         // A pinned program stays attached, and only the law's gates are to stand.
         let _ = self.command(Command::Stop).await;
         self.replicas.stop();

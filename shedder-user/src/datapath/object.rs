@@ -14,6 +14,7 @@ pub const FLOOR: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/
 pub(super) const PROGRAM: &str = "shedder";
 pub(super) const TC_PROGRAM: &str = "shedder_tc";
 pub(super) const INSIDE_PROGRAM: &str = "shedder_ct";
+pub(super) const ASKING_PROGRAM: &str = "shedder_ask";
 pub(super) const CLOCK_PROGRAM: &str = "read_clock";
 
 /// Lets aya copy a type that bytemuck has shown to be plain data.

@@ -14,9 +14,9 @@ use aya::{
 use shedder_common::{flow::Keys, maps::Settings, rules::Rules};
 
 use super::{
-    Counters, Gates, OpenTiers, Samples,
+    Counters, Gates, Judge, OpenTiers, Samples,
     inside::InsideHooks,
-    object::{ADMISSION, CLOCK_PROGRAM, PROGRAM, Plain, TC_PROGRAM, take_map},
+    object::{ADMISSION, ASKING_PROGRAM, CLOCK_PROGRAM, PROGRAM, Plain, TC_PROGRAM, take_map},
     presence::Presence,
     rivals, sys,
     timing::Timing,
@@ -115,6 +115,10 @@ impl Program {
         InsideHooks::load(&mut self.ebpf).context(REFUSED)
     }
 
+    pub fn judge(&self) -> Result<Judge> {
+        Judge::new(&self.ebpf)
+    }
+
     /// Stages new rules and switches to them.
     pub fn install(&mut self, compiled: &Compiled) -> Result<()> {
         let staged = self.stage(compiled)?;
@@ -184,7 +188,7 @@ fn verify(ebpf: &mut Ebpf, mode: Mode) -> Result<Vec<Presence>> {
     let is_needed = |name: &str| match name {
         PROGRAM => mode != Mode::Tc,
         TC_PROGRAM => matches!(mode, Mode::Tc | Mode::Auto),
-        _ => name == CLOCK_PROGRAM,
+        _ => name == CLOCK_PROGRAM || name == ASKING_PROGRAM,
     };
     let load = |name, program: &mut aya::programs::Program| -> Result<u32> {
         match name {

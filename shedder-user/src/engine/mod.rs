@@ -6,8 +6,10 @@
 
 mod blind;
 mod cause;
+mod episode;
 mod estimators;
 mod eviction;
+mod headroom;
 mod known;
 mod law;
 mod memory;
@@ -24,6 +26,8 @@ mod vigil;
 mod warning;
 
 pub use cause::{Authority, Cause};
+pub use episode::Episode;
+pub use headroom::Headroom;
 pub use known::{Known, Unknown};
 pub use memory::{Lease, Memory};
 pub use observation::Observation;

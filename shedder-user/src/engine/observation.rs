@@ -14,6 +14,8 @@ pub struct Observation {
     pub counters: ServiceCounters,
     /// Likewise, on every tick, for a service that sheds requests.
     pub turns: Option<TurnCounters>,
+    /// With `decide`, the connections to the proxy so far. `counters` then has its questions.
+    pub proxy_connections: Option<u64>,
     pub endpoints: Option<Known<Vec<Endpoint>>>,
     pub requests: Option<Known<Requests>>,
     /// A sample of the connections that completed their handshake, and when each did.

@@ -4,8 +4,11 @@ use std::{fmt, sync::Arc};
 
 use shedder_common::{Tier, gate::Meter};
 
-use super::{Blindness, Cause, Known, Warning, observation::Connection};
-use crate::config::{Rate, Signal, SignalKind};
+use super::{Blindness, Cause, Episode, Headroom, Known, Warning, observation::Connection};
+use crate::{
+    config::{Rate, Signal, SignalKind},
+    histogram::Histogram,
+};
 
 /// What to do after a step.
 #[derive(Clone, Debug, Default)]
@@ -55,6 +58,10 @@ pub enum Event {
         keep: Tier,
         cause: Cause,
     },
+    /// The first shedding for a while.
+    Began(Episode),
+    /// Nothing has been shed for a while.
+    Ended(Episode),
     SignalLost(SignalKind, Arc<str>),
     SignalBack(SignalKind),
     Warning(Warning),
@@ -66,6 +73,10 @@ impl fmt::Display for Event {
             Self::Changed { shedding, dry_run, keep, cause } => {
                 write!(f, "{}: {cause}", crate::text::stance(*shedding, *dry_run, *keep as u8))
             }
+            Self::Began(Episode { dry_run, lowest_keep: keep, cause, .. }) => {
+                write!(f, "{}: {cause}", crate::text::stance(true, *dry_run, *keep as u8))
+            }
+            Self::Ended(episode) => episode.fmt(f),
             Self::SignalLost(kind, why) => write!(f, "signal {kind} is unknown: {why}"),
             Self::SignalBack(kind) => write!(f, "signal {kind} can be read now"),
             Self::Warning(warning) => warning.fmt(f),
@@ -84,6 +95,10 @@ pub struct Summary {
     /// The connections a second being admitted, and what the service is thought to manage.
     pub rate: Option<Rate>,
     pub capacity: Option<Rate>,
+    pub headroom: Option<Headroom>,
+    /// The one that has not ended yet.
+    pub episode: Option<Episode>,
+    pub responses: [Histogram; 4],
     pub p0_overload: bool,
     pub blind: Option<Blindness>,
     pub signals: Vec<(Signal, Known<f64>)>,

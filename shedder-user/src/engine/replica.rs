@@ -6,12 +6,14 @@ use shedder_common::{Tier, gate::LEASE};
 
 use super::{
     Authority, Cause, Event, Gate, Known, Observation, Output, Summary, Unknown,
+    episode::{Chronicle, Shedding, Turn},
     eviction::Eviction,
+    headroom::Gauge,
     law::{Decision, Law, Situation},
     memory::{Learnt, Lease, Memory},
     reading::Reading,
     signals::Signals,
-    tuning::RENEWALS_PER_LEASE,
+    tuning::{RENEWALS_PER_LEASE, SHEDDING_LINGERS},
     vigil::Vigil,
 };
 use crate::config::Service;
@@ -49,7 +51,11 @@ pub struct Engine {
     carried: Option<Lease>,
     stance: Stance,
     leased_at: Duration,
+    /// When the ceiling last refused, which it does while the law is not engaged.
+    capped_at: Option<Duration>,
     vigil: Vigil,
+    chronicle: Chronicle,
+    headroom: Gauge,
 }
 
 impl Engine {
@@ -67,7 +73,10 @@ impl Engine {
             carried: None,
             stance: Stance::keeping(Tier::P3),
             leased_at: Duration::ZERO,
+            capped_at: None,
             vigil: Vigil::default(),
+            chronicle: Chronicle::default(),
+            headroom: Gauge::default(),
         }
     }
 
@@ -145,9 +154,16 @@ impl Engine {
             enforced: authority == Authority::Law && !self.service.dry_run,
             eviction: self.eviction.terms(now),
         };
+        let was_under_ceiling = !self.decision.is_engaged()
+            && self.stance.gate == self.decision.gate
+            && self.stance.gate != Gate::OPEN;
         self.decision = self.law.decide(now, &situation);
+        if was_under_ceiling && self.signals.traffic.refused > 0 {
+            self.capped_at = Some(now);
+        }
         let mut output = self.enforce(now);
         output.events.splice(0..0, health);
+        output.events.extend(self.record(now, observation));
         output.hurry = self.decision.is_alert;
         output.probes = self.signals.probes(now);
 
@@ -165,6 +181,28 @@ impl Engine {
         output
     }
 
+    fn record(&mut self, now: Duration, observation: &Observation) -> Option<Event> {
+        self.headroom.step(now, &self.signals.traffic, self.law.measured());
+        let shedding = self.stance.shedding.then(|| {
+            let began = self.chronicle.open().map_or(now, |episode| episode.began);
+            let measured = self
+                .headroom
+                .read(now, true)
+                .filter(|it| it.age <= now.saturating_sub(began).as_secs_f64());
+            let capacity = measured.map(|it| it.capacity).or(self.decision.capacity);
+            Shedding {
+                keep: self.stance.gate.keep,
+                dry_run: self.service.dry_run,
+                cause: self.cause(now),
+                capacity,
+            }
+        });
+        self.chronicle.step(now, observation, shedding).map(|turn| match turn {
+            Turn::Began(episode) => Event::Began(episode),
+            Turn::Ended(episode) => Event::Ended(episode),
+        })
+    }
+
     /// Puts a pause or an override into effect, or renews its lease, without a new observation.
     pub fn enforce(&mut self, now: Duration) -> Output {
         let is_wanted = self.authority(now) == Authority::Law && !self.law_has_decided();
@@ -172,12 +210,15 @@ impl Engine {
         if self.carried.is_some() {
             return Output { is_engaged: true, ..Output::default() };
         }
+        let is_capped = self
+            .capped_at
+            .is_some_and(|at| now.saturating_sub(at).as_secs_f64() < SHEDDING_LINGERS);
         let stance = match (self.authority(now), self.overridden) {
             (Authority::Pause, _) => Stance::keeping(Tier::P3),
             (Authority::Override, Some(overridden)) => Stance::keeping(overridden.keep),
             // A decision with no observation behind it must lapse like a dead daemon's.
             _ if !self.signals.are_fresh(now) => Stance::keeping(Tier::P3),
-            _ => Stance { gate: self.decision.gate, shedding: self.decision.shedding },
+            _ => Stance { gate: self.decision.gate, shedding: self.decision.shedding || is_capped },
         };
         let earlier = std::mem::replace(&mut self.stance, stance);
         let renew_at = self.leased_at + Duration::from_nanos(LEASE).div_f64(RENEWALS_PER_LEASE);
@@ -231,6 +272,11 @@ impl Engine {
             pressure: self.decision.pressure,
             rate: self.decision.rate,
             capacity: self.decision.capacity,
+            headroom: self
+                .headroom
+                .read(now, self.stance.shedding && self.authority(now) == Authority::Law),
+            episode: self.chronicle.open().cloned(),
+            responses: self.signals.requests.responses,
             p0_overload: self.decision.p0_overload,
             signals: readings.map(|it| (it.signal.clone(), it.value.clone())).collect(),
             warnings: [self.signals.warnings(), self.vigil.warnings().to_vec()].concat(),

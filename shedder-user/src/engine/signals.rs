@@ -145,7 +145,7 @@ impl Signals {
         let is_overflowing = self.queue.is_overflowing(listed);
         let timed = self.turns.account(now, observation.turns, self.requests.timed());
         self.traffic.observe(now, &observation.counters, timed, is_overflowing);
-        self.sight.observe(&self.traffic);
+        self.sight.observe(&self.traffic, observation.proxy_connections);
         self.queue.note_arrivals(now, &self.traffic);
         if let Some(endpoints) = &endpoints {
             self.queue.observe(now, endpoints);

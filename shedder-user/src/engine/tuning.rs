@@ -55,6 +55,12 @@ tunables! {
     SHEDDING_LINGERS: Seconds = 1.0 in 0.5..=5.0;
     /// How long shedding may leave a signal over its limit before that is worth a warning.
     RELIEF_EXPECTED: Seconds = 3.0 in 2.0..=30.0;
+    /// Shedding that resumes within this long belongs to the same incident.
+    EPISODE_GAP: Seconds = 10.0 in 2.0..=30.0;
+    /// An incident's peak load is the mean over this long, so that one tick's burst is not it.
+    PEAK_WINDOW: Seconds = 1.0 in 0.5..=10.0;
+    /// Headroom goes by the load of about this long, so that it can be read as it changes.
+    HEADROOM_MEMORY: Seconds = 2.0 in 1.0..=60.0;
     /// How long a mark, or the lack of one, is remembered. Marked traffic may be rare.
     MARK_MEMORY: Seconds = 600.0 in 60.0..=3600.0;
     /// A warning that comes back within this long is not logged again.
@@ -63,6 +69,8 @@ tunables! {
     BLIND_AFTER: Seconds = 3.0 in 1.0..=5.0;
     /// with this many connections if none has a request, which health checks alone do not reach.
     BLIND_CONNECTIONS: Requests = 60.0 in 20.0..=500.0;
+    /// A proxy that takes this many connections and asks about no request has lost its snippet.
+    UNASKED_CONNECTIONS: Requests = 60.0 in 20.0..=500.0;
     /// With more of its traffic multiplexed than this, the rest does not show a service's load.
     MULTIPLEXED_SHARE: Share = 0.5 in 0.2..=0.9;
 }

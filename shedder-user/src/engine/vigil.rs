@@ -39,7 +39,7 @@ impl Vigil {
     ) -> Vec<Warning> {
         let age = |at: Duration| now.saturating_sub(at).as_secs_f64();
         let is_recent = |at: Option<Duration>| at.is_some_and(|at| age(at) < MARK_MEMORY);
-        let is_left_alone = decision.rate.is_none() && !decision.shedding;
+        let is_left_alone = !decision.is_engaged() && !is_refusing;
         let over = || signals.readings().iter().filter(|it| it.pressure() >= Some(1.0));
         let conditions = [
             decision.strained && !decision.draining && is_refusing && service.evict.is_empty(),

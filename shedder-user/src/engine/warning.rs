@@ -13,6 +13,8 @@ pub enum Blindness {
     NoRequests,
     Quic,
     MostlyExempt,
+    Unasked,
+    NoBackend,
 }
 
 impl fmt::Display for Blindness {
@@ -22,6 +24,10 @@ impl fmt::Display for Blindness {
             Self::MostlyExempt => return f.write_str(
                 "most connections are exempt, as the node's own to a probed port are, so little could be shed; probe another port than the one that a proxy on the node uses",
             ),
+            Self::Unasked => return f.write_str(
+                "connections arrive, but the proxy asks about no request, so none could be shed; check that it has the snippet, and may connect to `decide.listen`",
+            ),
+            Self::NoBackend => "a question does not show when its request ended",
             Self::Untimed(why) => &format!("requests cannot be timed ({why})"),
             Self::Multiplexed => "requests share connections without taking turns, as in HTTP/2",
             Self::NoRequests => "connections arrive, but no request can be timed on them",

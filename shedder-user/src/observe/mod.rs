@@ -7,6 +7,7 @@ mod census;
 mod closer;
 mod conversations;
 pub mod exposition;
+pub mod questions;
 mod resources;
 pub mod scrape;
 #[cfg(test)]

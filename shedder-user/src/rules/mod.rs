@@ -42,7 +42,8 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
                 dry_run: service.dry_run.into(),
                 inherit: service.inherit.into(),
                 evicts: (!service.evict.is_empty()).into(),
-                retry_after_secs: service.retry_after.as_secs_f64().ceil() as u32,
+                decides: service.decide.is_some().into(),
+                retry_after_secs: service.retry_after.as_secs_f64().ceil() as u16,
                 max_hold_millis: u32::from(sheds_requests) * service.max_hold.as_millis() as u32,
             };
         let needs = [

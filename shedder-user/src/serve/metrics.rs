@@ -9,8 +9,9 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use crate::status::{
-    GroupTierStatus, Health, Leaf, ServiceStatus, SignalStatus, Status, TierStatus,
+use crate::{
+    histogram::{BOUNDS, Histogram},
+    status::{GroupTierStatus, Health, Leaf, ServiceStatus, SignalStatus, Status, TierStatus},
 };
 
 type Labels = Vec<(&'static str, String)>;
@@ -82,6 +83,35 @@ impl Snapshot {
             .collect()
     }
 
+    fn encode_responses(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let tiers =
+            self.0.leaves().flat_map(|leaf| leaf.status.tiers.iter().map(move |tier| (leaf, tier)));
+        let timed: Vec<_> =
+            tiers.filter(|(_, tier)| tier.responses != Histogram::default()).collect();
+        if timed.is_empty() {
+            return Ok(());
+        }
+        let help = "From a request to the first byte of its response, as the kernel saw it";
+        let mut family =
+            encoder.encode_descriptor("response_seconds", help, None, MetricType::Histogram)?;
+        for (leaf, TierStatus { tier, responses, .. }) in timed {
+            let labels = [labels_of(leaf), vec![("tier", tier.to_string())]].concat();
+            let buckets: Vec<_> = BOUNDS
+                .into_iter()
+                .chain([f64::INFINITY])
+                .zip(responses.counts.map(|it| it as u64))
+                .collect();
+            let count = buckets.iter().map(|bucket| bucket.1).sum();
+            family.encode_family(&labels)?.encode_histogram::<NoLabelSet>(
+                responses.seconds,
+                count,
+                &buckets,
+                None,
+            )?;
+        }
+        Ok(())
+    }
+
     #[rustfmt::skip]
     fn counters(&self) -> Vec<(&'static str, &'static str, Series)> {
         let status = &self.0;
@@ -140,6 +170,9 @@ impl Snapshot {
             ("pressure", "The signals combined, where 1 is at the limit; absent when all are unknown", self.per_service(|service| service.pressure)),
             ("admit_rate", "Connections or requests a second that the adaptive law admits, while engaged", self.per_service(|service| service.admit_rate)),
             ("capacity", "Connections or requests a second that the service is thought to manage, while engaged", self.per_service(|service| service.capacity)),
+            ("headroom", "The share of the last measured capacity that is unused", self.per_service(|service| service.headroom)),
+            ("headroom_age_seconds", "How long ago that capacity was measured", self.per_service(|service| service.headroom_age_seconds)),
+            ("unhelpful", "Whether shedding is not lowering the pressure, or was stopped for that", flag(|service| service.unhelpful)),
             ("p0_overload", "Whether P0 alone is more than the service manages", flag(|service| service.p0_overload)),
             ("blind", "Whether traffic arrives whose overload no signal could show", flag(|service| service.blind.is_some())),
             ("dry_run", "Whether the service is in dry-run", flag(|service| service.dry_run)),
@@ -183,7 +216,7 @@ impl Collector for Snapshot {
                 }
             }
         }
-        Ok(())
+        self.encode_responses(encoder)
     }
 }
 

@@ -21,7 +21,7 @@ async fn ask(requests: Requests, request: Request) -> Response {
 }
 
 pub fn spawn_control(control: &ControlSocket, requests: Requests) -> Result<()> {
-    let listener = tokio::net::UnixListener::from_std(control.listener.try_clone()?)?;
+    let listener = tokio::net::UnixListener::from_std(control.0.listener.try_clone()?)?;
     tokio::spawn(accept::bounded(
         move |context| listener.poll_accept(context).map_ok(|(stream, _)| stream),
         // Long enough for a reload that attaches to an interface.

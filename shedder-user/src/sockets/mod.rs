@@ -6,6 +6,7 @@ pub mod ethtool;
 pub mod interface;
 mod listeners;
 mod namespace;
+pub mod netdev;
 pub(crate) mod netlink;
 mod socket;
 mod unix;

@@ -1,11 +1,15 @@
-//! Seeded mutation fuzzing of shedder's own parsers. The tests run it briefly, `xtask fuzz` for long.
+//! What must hold of shedder's own parsers on any input. The tests mutate the seeds briefly, and
+//! `xtask fuzz` gives them to libFuzzer.
 
 mod packet;
+mod requests;
+mod routes;
 
 use fastrand::Rng;
 pub use packet::packet_seeds;
 use shedder::{
-    config::{PortSpec, Source},
+    capture,
+    config::{PortSpec, Source, annotations},
     procfs::parse,
     rules::{Ids, compile},
     serve::ctl::Request,
@@ -15,12 +19,12 @@ use crate::packets;
 
 pub struct Target {
     pub name: &'static str,
-    seeds: fn() -> Vec<Vec<u8>>,
+    pub seeds: fn() -> Vec<Vec<u8>>,
     /// Panics if the parser is wrong. Returns whether it accepted the input.
-    check: fn(&[u8]) -> bool,
+    pub check: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 5] = [
+pub const TARGETS: [Target; 10] = [
     Target { name: "packet", seeds: packet_seeds, check: packet::check },
     Target {
         name: "port-spec",
@@ -29,9 +33,30 @@ pub const TARGETS: [Target; 5] = [
     },
     Target {
         name: "config",
-        seeds: || texts(&[packets::CONFIG, include_str!("../../fixtures/everything.toml")]),
+        seeds: || {
+            texts(&[
+                packets::CONFIG,
+                include_str!("../../fixtures/everything.toml"),
+                routes::CONFIG,
+            ])
+        },
         check: config,
     },
+    Target { name: "quic", seeds: requests::quic_seeds, check: requests::quic },
+    Target { name: "requests", seeds: requests::seeds, check: requests::check },
+    Target { name: "routes", seeds: routes::seeds, check: routes::check },
+    Target {
+        name: "annotations",
+        seeds: || {
+            texts(&[
+                "8080, 8443=P1|shed = 'requests'\naction = { P3 = 'reset' }\n[[rule]]\nsources = ['10.0.0.0/8']\ntier = 3|P3",
+                "80|observe-ports = [81]\nsignals.app.db = { limit = 4 }|bulk",
+                "9000-9003/udp||1",
+            ])
+        },
+        check: pod,
+    },
+    Target { name: "capture", seeds: capture_seeds, check: capture },
     Target { name: "control", seeds: control_seeds, check: control },
     Target { name: "kernel-text", seeds: kernel_text_seeds, check: kernel_text },
 ];
@@ -91,6 +116,37 @@ fn config(input: &[u8]) -> bool {
     parsed
         .inspect(|config| assert!(compile(config, &Ids::default().carried_to(config)).is_ok()))
         .is_ok()
+}
+
+fn pod(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let mut parts = text.splitn(3, '|');
+    let [ports, config, tier] = [(); 3].map(|()| parts.next().unwrap_or_default());
+    let _ = annotations::tier(tier);
+    let stays_in_its_pod = |it: &shedder::config::Service| {
+        assert!(it.cgroup.is_none() && it.decide.is_none() && !it.inherit && it.name == "a/b");
+        assert!(it.scrapes.is_empty() && it.observe_sockets.is_empty() && it.addresses.is_empty());
+    };
+    annotations::service("a/b".into(), ports, config, &Source::default())
+        .inspect(stays_in_its_pod)
+        .is_ok()
+}
+
+fn capture_seeds() -> Vec<Vec<u8>> {
+    let pcap = [0xa1b2_c3d4_u32, 0x4_0002, 0, 0, 96, 113, 1, 2, 8, 60, 0, 0, 1, 3, 4, 4, 0];
+    let section = [0x0a0d_0d0a, 28, 0x1a2b_3c4d, 1, !0, !0, 28];
+    let blocks = [1, 32, 1, 0, 0x1_0009, 9, 0, 32, 6, 36, 0, 0, 7, 4, 4, 0, 36, 3, 20, 4, 0, 20];
+    [&pcap[..], &[&section[..], &blocks].concat()]
+        .map(|words| words.iter().flat_map(|it| it.to_le_bytes()).collect())
+        .into()
+}
+
+fn capture(input: &[u8]) -> bool {
+    let check = |record: &capture::Record| {
+        assert!(record.frame(&mut Vec::new()).kept <= input.len() + 14);
+        Ok(())
+    };
+    capture::read(input, check).is_ok()
 }
 
 fn control_seeds() -> Vec<Vec<u8>> {

@@ -8,6 +8,8 @@ use tokio::{
     task::spawn_local,
 };
 
+use super::records::Reply;
+
 /// The connection closes when its last clone is dropped.
 #[derive(Clone)]
 pub(super) struct Streams(SendRequest<Bytes>);
@@ -21,14 +23,18 @@ impl Streams {
         Ok(Self(requests))
     }
 
-    /// Returns whether the answer was good.
-    pub(super) async fn get(&self, url: &str) -> Result<bool> {
-        let request = http::Request::get(url).body(())?;
+    pub(super) async fn get(&self, url: &str, plan: &str) -> Result<Reply> {
+        let request = http::Request::get(url).header("x-plan", plan).body(())?;
         let (response, _) = self.0.clone().ready().await?.send_request(request, true)?;
         let (head, mut body) = response.await?.into_parts();
         while let Some(data) = body.data().await {
             body.flow_control().release_capacity(data?.len())?;
         }
-        Ok(head.status == http::StatusCode::OK)
+        let has = |name| head.headers.contains_key(name);
+        Ok(match head.status.as_u16() {
+            200 => Reply::Good,
+            503 if has("retry-after") && has("x-reason") => Reply::Shed,
+            _ => Reply::Other,
+        })
     }
 }

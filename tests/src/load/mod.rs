@@ -10,5 +10,5 @@ mod spec;
 pub use client::raise_descriptor_limit;
 pub use cost::Cost;
 pub use protocol::IDENTITY;
-pub use records::{Record, Records, Summary};
+pub use records::{Record, Records, Reply, Summary};
 pub use spec::{Connections, DEADLINE, Load, Manner, Protocol, mix};

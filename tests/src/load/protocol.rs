@@ -7,6 +7,7 @@ use std::{
 };
 
 use rcgen::{CertifiedKey, KeyPair};
+use shedder_common::Tier;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     net::TcpStream,
@@ -19,7 +20,7 @@ use tokio_rustls::{
 
 use super::{
     http2::Streams,
-    records::Record,
+    records::{Record, Reply},
     spec::{Connections, Load, Manner, Protocol},
 };
 
@@ -88,12 +89,15 @@ impl Connection {
     }
 
     /// Makes one request, and returns whether the answer was good.
-    pub(super) async fn ask(&mut self, load: &Load, record: &Record) -> io::Result<bool> {
+    pub(super) async fn ask(&mut self, load: &Load, record: &mut Record) -> io::Result<bool> {
         match self {
             Self::Turns(turns) => turns.ask(load, record).await,
             Self::Streams(streams) => {
                 let url = format!("https://{SERVER_NAME}{}", target(load.manner, record));
-                Box::pin(streams.get(&url)).await.map_err(io::Error::other)
+                let plan = if record.tier == Tier::P1 { "enterprise" } else { "free" };
+                record.reply =
+                    Some(Box::pin(streams.get(&url, plan)).await.map_err(io::Error::other)?);
+                Ok(record.reply == Some(Reply::Good))
             }
         }
     }
@@ -101,7 +105,11 @@ impl Connection {
 
 /// A request's path and query.
 fn target(manner: Manner, record: &Record) -> String {
-    let path = if manner == Manner::LongPoll { "poll".into() } else { record.tier.to_string() };
+    let path = match manner {
+        Manner::LongPoll => "poll".into(),
+        Manner::Routed => ["checkout", "account", "account", "search"][record.tier.index()].into(),
+        _ => record.tier.to_string(),
+    };
     let query = record.cost.map_or(String::new(), |cost| format!("?us={}", cost.as_micros()));
     format!("/{path}{query}")
 }
@@ -173,7 +181,7 @@ impl Turns {
         let close = if is_last { "Connection: close\r\n" } else { "" };
         let head = format!("{} HTTP/1.1\r\nHost: {SERVER_NAME}\r\n{close}", target(manner, record));
         match manner {
-            Manner::Prompt | Manner::LongPoll => {
+            Manner::Prompt | Manner::LongPoll | Manner::Routed => {
                 self.send(format!("GET {head}\r\n").as_bytes()).await
             }
             Manner::Trickle(lasting) => {

@@ -17,12 +17,31 @@ pub struct Record {
     pub connected_after: Option<Duration>,
     /// `None` unless it got a good answer inside the deadline.
     pub latency: Option<Duration>,
+    /// Only known in HTTP/2.
+    pub reply: Option<Reply>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reply {
+    Good,
+    /// A 503 with `Retry-After` and `X-Reason`.
+    Shed,
+    Other,
 }
 
 impl Record {
     pub(super) fn due(at: Duration, tier: Tier, cost: Option<Duration>) -> Self {
         let began_after = Duration::ZERO;
-        Self { at, tier, cost, earlier_tries: 0, began_after, connected_after: None, latency: None }
+        Self {
+            at,
+            tier,
+            cost,
+            earlier_tries: 0,
+            began_after,
+            connected_after: None,
+            latency: None,
+            reply: None,
+        }
     }
 
     pub fn served_at(&self) -> Option<Duration> {

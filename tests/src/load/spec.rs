@@ -50,6 +50,8 @@ pub enum Manner {
     Prompt,
     /// For `/poll`, which the server holds for the request's cost without taking a worker.
     LongPoll,
+    /// Says its tier by path and header, as [`crate::proxies::ROUTES`] reads them. Only in HTTP/2.
+    Routed,
     /// Sends its headers over this long.
     Trickle(Duration),
     /// Sends a body over this long.

@@ -1,5 +1,6 @@
 //! Unmodified servers from Debian's packages, running applications whose requests say what they cost.
 
+mod fronts;
 mod recipes;
 mod running;
 mod spec;

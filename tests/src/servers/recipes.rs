@@ -36,6 +36,8 @@ pub(super) fn start(spec: Spec, pair: &Pair, directory: &Path) -> Result<(Tree, 
     Ok(match spec.kind {
         Kind::Php => (site.nginx(1, "", &php)?, Some(site.php_fpm()?)),
         Kind::PhpReusePort => (site.nginx(4, "reuseport", &php)?, Some(site.php_fpm()?)),
+        Kind::Asking(proxy) => (site.asking(proxy, &php)?, Some(site.php_fpm()?)),
+        Kind::Limited => (site.limited(&php, spec)?, Some(site.php_fpm()?)),
         Kind::Gunicorn => (site.gunicorn(&["--bind", &public])?, None),
         Kind::GunicornWithBacklog(backlog) => {
             (site.gunicorn(&["--bind", &public, "--backlog", &backlog.to_string()])?, None)
@@ -76,9 +78,9 @@ fn installed_version(directory: &str, file: &str) -> Result<String> {
 }
 
 /// Where a server is set up.
-struct Site<'a> {
+pub(super) struct Site<'a> {
     host: &'a Host,
-    here: &'a str,
+    pub here: &'a str,
     workers: usize,
 }
 
@@ -87,7 +89,7 @@ impl Site<'_> {
         Path::new(self.here).join(name)
     }
 
-    fn write(&self, name: &str, text: &str) -> Result<()> {
+    pub fn write(&self, name: &str, text: &str) -> Result<()> {
         Ok(fs::write(self.path(name), text)?)
     }
 
@@ -95,7 +97,7 @@ impl Site<'_> {
         self.write(name, &fs::read_to_string(source("tests/fixtures/servers").join(name))?)
     }
 
-    fn write_identity(&self) -> Result<()> {
+    pub fn write_identity(&self) -> Result<()> {
         self.write("tls.pem", &(IDENTITY.cert.pem() + &IDENTITY.signing_key.serialize_pem()))
     }
 
@@ -103,18 +105,23 @@ impl Site<'_> {
         output(self.host.command("sh").args(["-ec", script]).current_dir(self.here)).map(drop)
     }
 
-    fn run(&self, words: &[&str]) -> Result<Tree> {
+    pub fn run(&self, words: &[&str]) -> Result<Tree> {
         Tree::start(self.host, Path::new(self.here), words)
     }
 
     /// `listen` is what follows the port in that directive, and `location` handles every request.
     fn nginx(&self, processes: usize, listen: &str, location: &str) -> Result<Tree> {
+        let server = format!("server {{ listen {PORT} {listen}; location / {{ {location} }} }}");
+        self.nginx_with(processes, &server)
+    }
+
+    /// `http` goes in place of the packaged sites.
+    pub fn nginx_with(&self, processes: usize, http: &str) -> Result<Tree> {
         let here = self.here;
         let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path {here}/{kind};"))
             .concat();
-        let server =
-            format!("{temporary} server {{ listen {PORT} {listen}; location / {{ {location} }} }}");
+        let server = format!("{temporary} {http}");
         let changes = [
             ("worker_processes auto", &*format!("worker_processes {processes}")),
             ("worker_connections 768", "worker_connections 4096"),

@@ -91,6 +91,11 @@ impl Running {
         )?)
     }
 
+    /// Where its files and sockets are.
+    pub fn directory(&self) -> &std::path::Path {
+        self.directory.path()
+    }
+
     /// The last lines that its programs wrote.
     pub fn log(&self) -> String {
         let log = fs::read_to_string(self.directory.path().join("log")).unwrap_or_default();

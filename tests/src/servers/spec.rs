@@ -5,8 +5,10 @@ use std::time::Duration;
 use super::threads::Quirk;
 use crate::{
     host::address,
-    load::{Cost, Load, Protocol},
-    millis, secs,
+    load::{Connections, Cost, Load, Manner, Protocol},
+    millis,
+    proxies::Proxy,
+    secs,
 };
 
 pub const PORT: u16 = 8080;
@@ -19,6 +21,10 @@ pub enum Kind {
     Php,
     /// Likewise, with four nginx workers that each have a listener.
     PhpReusePort,
+    /// A proxy with TLS and HTTP/2 that asks shedder about each request, then php-fpm.
+    Asking(Proxy),
+    /// Likewise nginx, with a `limit_req` in shedder's place that is tuned to the usual cost.
+    Limited,
     /// With sync workers.
     Gunicorn,
     GunicornWithBacklog(u32),
@@ -69,22 +75,31 @@ impl Spec {
     pub fn load(&self, phases: &[(Duration, [f64; 4])]) -> Load {
         let protocol = match self.kind {
             Kind::Tls => Protocol::Tls,
-            Kind::Http2 => Protocol::Http2,
+            Kind::Http2 | Kind::Asking(_) | Kind::Limited => Protocol::Http2,
             Kind::Postgres | Kind::Pgbouncer | Kind::PgbouncerByTransaction => Protocol::Postgres,
             Kind::Threads(Quirk::SpeaksFirst) => Protocol::Greeted,
             Kind::Threads(Quirk::Mptcp) => Protocol::Mptcp,
             _ => Protocol::Http,
         };
         let load = Load::new((address(false, 1), PORT).into(), phases);
-        Load { protocol, cost: Some(Cost::constant(self.cost)), ..load }
+        let load = Load { protocol, cost: Some(Cost::constant(self.cost)), ..load };
+        match self.kind {
+            Kind::Asking(_) | Kind::Limited => {
+                Load { manner: Manner::Routed, connections: Connections::KeptAlive, ..load }
+            }
+            _ => load,
+        }
     }
 
     /// Enough closed-loop clients that no worker waits for one.
     pub(super) fn saturating(&self, lasting: Duration) -> Load {
+        let load = self.load(&[(lasting, [0.0; 4])]);
         Load {
+            // No route is limited under these paths.
+            manner: Manner::Prompt,
             callers: 2 * self.workers + 2,
             deadline: secs(10),
-            ..self.load(&[(lasting, [0.0; 4])])
+            ..load
         }
     }
 }

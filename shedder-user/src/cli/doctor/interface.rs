@@ -11,6 +11,7 @@ use crate::{
         drivers,
         ethtool::Nic,
         interface::{self, Framing, Interface},
+        netdev,
     },
     text,
 };
@@ -75,14 +76,24 @@ pub fn examine(findings: &mut Findings, name: &str, config: Option<&Config>) -> 
 /// What would keep XDP's replies from arriving.
 fn examine_replies(
     findings: &mut Findings,
-    Interface { name, kind, .. }: &Interface,
+    Interface { name, kind, index, .. }: &Interface,
     has_vlans: bool,
 ) {
-    if kind.as_deref() == Some("veth") {
+    let peer_receives = if kind.as_deref() == Some("veth") {
+        netdev::veth_peer_receives(*index)
+    } else {
+        Some(true)
+    };
+    if peer_receives.is_none() {
+        findings.ok(
+            name,
+            "in native mode, replies need GRO on this veth's peer, which this kernel does not show",
+        );
+    } else if peer_receives == Some(false) {
         let found =
-            "in native mode, replies (reset, http-503) vanish unless this veth's peer has GRO on";
+            "in native mode, replies (reset, http-503) vanish, since this veth's peer has GRO off";
         findings.warn(name, found, "ethtool -K PEER gro on, or use --mode tc");
-    } else if has_vlans && Nic::describe(name).strips_vlan_tags {
+    } else if has_vlans && kind.as_deref() != Some("veth") && Nic::describe(name).strips_vlan_tags {
         let found = "the NIC strips VLAN tags, so in native mode replies would leave untagged";
         findings.warn(name, found, &format!("ethtool -K {name} rxvlan off, or use --mode tc"));
     } else {

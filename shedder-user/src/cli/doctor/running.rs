@@ -7,9 +7,9 @@ pub fn examine(findings: &mut Findings, daemon: &Daemon) {
     // `doctor` is mostly run before there is one.
     let Ok(status) = daemon.status() else { return };
     for service in &status.flattened().services {
-        if let Some(blind) = &service.blind {
-            let (cause, fix) = cause_and_fix(blind, "see `shedder status`");
-            findings.warn(&format!("service {}", service.name), &format!("blind: {cause}"), fix);
+        for warning in &service.warnings {
+            let (cause, fix) = cause_and_fix(warning, "see `shedder status`");
+            findings.warn(&format!("service {}", service.name), cause, fix);
         }
     }
 }

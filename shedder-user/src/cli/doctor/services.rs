@@ -10,6 +10,7 @@ use super::{
     findings::{Findings, cause_and_fix},
 };
 use crate::{
+    cli::check::decide_warnings,
     clock,
     config::{Attach, Config, Service, SignalKind, Source},
     daemon::forwarding_warning,
@@ -45,6 +46,10 @@ pub fn examine(findings: &mut Findings, config: Option<&Config>) -> Result<()> {
     }
     for service in &config.services {
         health_checks(findings, config, service);
+        for warning in decide_warnings(service) {
+            let (cause, fix) = cause_and_fix(&warning, "see `shedder check`");
+            findings.warn("decide", cause, fix);
+        }
     }
     let (inside, on_host): (Vec<_>, _) =
         config.services.iter().cloned().partition(|it| it.attach == Attach::Inside);
@@ -55,17 +60,33 @@ pub fn examine(findings: &mut Findings, config: Option<&Config>) -> Result<()> {
 }
 
 fn health_checks(findings: &mut Findings, config: &Config, service: &Service) {
+    // A source rule outranks the port's tier.
+    let lowered: Vec<_> = service
+        .rules
+        .iter()
+        .filter(|rule| rule.tier != Tier::P0)
+        .flat_map(|rule| &rule.sources)
+        .collect();
+    let by_port = match lowered.len() {
+        0 => "a P0 port".into(),
+        _ => format!("a P0 port, but not from a source that a rule lowers, like {}", lowered[0]),
+    };
     let ways = [
         (!config.exempt.is_empty(), "an exempt source"),
-        (service.ports.iter().any(|spec| spec.tier == Some(Tier::P0)), "a P0 port"),
+        (service.ports.iter().any(|spec| spec.tier == Some(Tier::P0)), &*by_port),
         (service.rules.iter().any(|rule| rule.tier == Tier::P0), "a P0 rule"),
+        (
+            service.decide.iter().flat_map(|it| &it.routes).any(|route| route.tier == Tier::P0),
+            "a P0 route",
+        ),
     ];
     let ways = text::list(ways.into_iter().filter(|way| way.0).map(|way| way.1));
     let subject = format!("service {}", service.name);
     if ways.is_empty() {
         let unless = if config.trust_dscp.is_empty() { "" } else { " unless they are marked P0" };
+        let when = if service.dry_run { "once dry-run ends, " } else { "" };
         let found = format!(
-            "health checks would be shed{unless}, and a balancer would then drop this host"
+            "{when}health checks would be shed{unless}, and a balancer would then drop this host"
         );
         findings.warn(
             &subject,

@@ -21,7 +21,7 @@ const PREFIX: &str = "shedder-exec-";
 /// A child of the caller's own cgroup, so that its limits, and an outer `exec`, still apply.
 /// Dropping it removes it.
 pub struct ExecCgroup {
-    directory: PathBuf,
+    pub directory: PathBuf,
     /// A mount that only this process can reach, where the hierarchy is not mounted.
     _mount: Option<OwnedFd>,
 }

@@ -1,18 +1,20 @@
 //! `shedder exec`.
 
 mod cgroup;
+mod guardian;
 mod user;
 
 use std::{
     ffi::OsString,
     io,
-    os::unix::process::ExitStatusExt,
+    os::{fd::AsRawFd, unix::process::ExitStatusExt},
     process::{ExitCode, ExitStatus},
 };
 
 use anyhow::{Context, Result};
 use cgroup::ExecCgroup;
-use rustix::process::{Pid, Signal, kill_process};
+use guardian::Guardian;
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use shedder_common::Tier;
 use tokio::{
     process::Command,
@@ -57,6 +59,15 @@ impl Exec {
                 }));
             }
         };
+        // A shell stops its script only if the interrupt has killed what it waits for.
+        if status.signal() == Some(libc::SIGINT) {
+            logging::finish();
+            // SAFETY: neither call touches memory.
+            unsafe {
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                libc::raise(libc::SIGINT);
+            }
+        }
         Ok(ExitCode::from(
             status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
         ))
@@ -64,12 +75,14 @@ impl Exec {
 
     /// The inner error is the command's failure to start.
     async fn supervise(&self) -> Result<io::Result<ExitStatus>> {
-        let mut signals = forward_signals()?;
         let user = User::choose(self.user.as_deref())?;
         let cgroup = ExecCgroup::create()?;
         let mut marking = Marking::load(cgroup.id()?, self.tier)?;
         let changes = interface::Changes::subscribe()?;
         cover_all(&mut marking)?;
+        let _guardian =
+            Guardian::watch_over(&cgroup.directory).context("cannot watch over the command")?;
+        let mut signals = forward_signals()?;
         logging::start_writer();
 
         let mut command = Command::new(&self.command[0]);
@@ -78,6 +91,9 @@ impl Exec {
         if let Some(user) = user {
             user.become_before_exec(&mut command);
         }
+        // In case the guardian is killed too. It comes last, since a change of user clears it.
+        // SAFETY: between fork and exec this makes one system call and allocates nothing.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         let mut child = match command.spawn() {
             Ok(child) => child,
             Err(error) => return Ok(Err(error)),
@@ -109,9 +125,19 @@ fn cover_all(marking: &mut Marking) -> Result<()> {
     interface::list()?.iter().try_for_each(|interface| marking.cover(interface))
 }
 
+/// As under `nohup`. The command inherits that only if no handler replaces it.
+fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: zeroes are a valid `sigaction`, and the call only writes to it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal.as_raw(), std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 fn forward_signals() -> Result<mpsc::UnboundedReceiver<Signal>> {
     let (caught, signals) = mpsc::unbounded_channel();
-    for kind in FORWARDED {
+    for kind in FORWARDED.into_iter().filter(|kind| !is_ignored(*kind)) {
         let (mut stream, caught) = (signal(SignalKind::from_raw(kind.as_raw()))?, caught.clone());
         tokio::spawn(
             async move { while stream.recv().await.is_some() && caught.send(kind).is_ok() {} },
@@ -122,7 +148,9 @@ fn forward_signals() -> Result<mpsc::UnboundedReceiver<Signal>> {
 
 /// Whether the terminal has sent the signal to the command as well, which must not get it twice.
 fn came_from_terminal(signal: Signal) -> bool {
-    // SAFETY: neither call touches memory.
-    let is_foreground = unsafe { libc::tcgetpgrp(libc::STDIN_FILENO) == libc::getpgrp() };
+    let is_foreground = std::fs::File::open("/dev/tty").is_ok_and(|terminal| {
+        // SAFETY: neither call touches memory.
+        unsafe { libc::tcgetpgrp(terminal.as_raw_fd()) == libc::getpgrp() }
+    });
     is_foreground && [Signal::INT, Signal::QUIT].contains(&signal)
 }

@@ -21,7 +21,7 @@ use shedder_common::{
 use summary::Summary;
 
 use crate::{
-    capture::{self, Captured, Ending},
+    capture::{self, Captured},
     config::{Shed, Source},
     rules::{Ids, compile, native::NativeMaps, native_ledger::note_turn},
 };
@@ -63,6 +63,9 @@ impl Replay {
         let input: Box<dyn Read> =
             file.as_ref().map_or_else(|| Box::new(io::stdin()) as _, |file| Box::new(file) as _);
 
+        // A live capture's next frame may be long in coming.
+        let is_live =
+            !file.as_ref().is_some_and(|file| file.metadata().is_ok_and(|it| it.is_file()));
         let mut progress = Progress::new(file.as_ref());
         let (mut out, mut scratch) =
             (BufWriter::with_capacity(1 << 16, io::stdout().lock()), Vec::new());
@@ -76,7 +79,7 @@ impl Replay {
                 maps.set_keep_tier(self.keep_tier);
                 renew_at = now + Duration::from_secs(1);
             }
-            let frame = record.frame(&mut scratch)?;
+            let frame = record.frame(&mut scratch);
             let outcome = (!is_too_short(&frame)).then(|| decide(&frame, &maps));
             let passes = |verdict| matches!(verdict, Verdict::Pass | Verdict::Mark(_));
             if sheds_requests && outcome.is_some_and(|outcome| passes(outcome.verdict)) {
@@ -85,6 +88,7 @@ impl Replay {
             summary.add(outcome);
             if self.json {
                 json::write_line(&mut out, summary.frames, outcome, &ids)?;
+                is_live.then(|| out.flush()).transpose()?;
             }
             Ok(progress.show(summary.frames)?)
         });
@@ -96,7 +100,13 @@ impl Replay {
         } else {
             out.write_all(summary.as_bytes()).and_then(|()| out.flush())
         }?;
-        if ending == Ending::CutOff {
+        if let count @ 1.. = ending.foreign_frames {
+            writeln!(
+                io::stderr(),
+                "warning: {count} frames are of a link type that is not supported, and count as passed"
+            )?;
+        }
+        if ending.is_cut_off {
             writeln!(
                 io::stderr(),
                 "warning: the capture is cut off in the middle of a packet; all before that was read"

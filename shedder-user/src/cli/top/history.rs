@@ -7,9 +7,14 @@ use std::{
 
 use anyhow::Result;
 
-use crate::status::{ServiceStatus, Status};
+use crate::{
+    histogram::Histogram,
+    status::{ServiceStatus, Status},
+};
 
 const KEPT: usize = 200;
+/// In seconds.
+const RESPONSE_MEMORY: f64 = 2.0;
 
 /// For each tier, attempts or requests admitted and shed a second.
 pub type Rates = [[f64; 2]; 4];
@@ -23,6 +28,8 @@ pub struct History {
     pub failure: Option<String>,
     /// By service, newest first.
     pub rates: HashMap<String, VecDeque<Rates>>,
+    /// By service, of the last few seconds.
+    pub responses: HashMap<String, [Histogram; 4]>,
 }
 
 fn counts(service: &ServiceStatus, tier: usize) -> [u64; 2] {
@@ -41,6 +48,7 @@ impl History {
         };
         let seconds = self.taken_at.replace(at).map(|then| (at - then).as_secs_f64());
         self.rates.retain(|name, _| status.services.iter().any(|service| service.name == *name));
+        self.responses.retain(|name, _| self.rates.contains_key(name));
         for service in &status.services {
             let earlier = self.status.services.iter().find(|earlier| earlier.name == service.name);
             let Some((earlier, seconds)) = earlier.zip(seconds) else { continue };
@@ -48,6 +56,15 @@ impl History {
                 counts(service, tier)[kind].saturating_sub(counts(earlier, tier)[kind]) as f64
                     / seconds
             };
+            let (recent, kept) = (
+                self.responses.entry(service.name.clone()).or_default(),
+                (-seconds / RESPONSE_MEMORY).exp(),
+            );
+            for ((recent, now), then) in
+                recent.iter_mut().zip(service.responses()).zip(earlier.responses())
+            {
+                *recent = now.plus(&then, -1.0).plus(recent, kept);
+            }
             let rates = self.rates.entry(service.name.clone()).or_default();
             rates.truncate(KEPT - 1);
             rates.push_front(std::array::from_fn(|tier| [rate(tier, 0), rate(tier, 1)]));

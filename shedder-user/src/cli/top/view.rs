@@ -5,7 +5,7 @@ use shedder_common::Tier;
 
 use super::history::{History, Rates};
 use crate::{
-    cli::status::{headline, verdict},
+    cli::status::{headline, headroom, responses, verdict},
     status::{ServiceStatus, SignalStatus},
     text::printable,
 };
@@ -48,6 +48,8 @@ pub fn screen(history: &History, selected: usize, width: usize, height: usize) -
             coloured(format!("{}: {}", service.name, service.state()), service.shedding).bold(),
         );
         lines.push(verdict(service).into());
+        let recent = history.responses.get(&service.name).and_then(|tiers| responses(*tiers, 99));
+        lines.extend(headroom(service).into_iter().chain(recent).map(Line::from));
         // The tiers, a decision and the footer keep their room however many signals there are.
         let room = height.saturating_sub(lines.len() + 11).max(1);
         lines.extend(signals(service, width, room));

@@ -15,7 +15,7 @@ use shedder_common::{Tier, gate::LEASE, rules::ServiceId};
 
 use super::{
     messages::{
-        Command, ControlReport, News, Round, Scraped, ServiceReport, ToControl, ToDiscovery,
+        Command, ControlReport, Dated, News, Round, Scraped, ServiceReport, ToControl, ToDiscovery,
         ToObserver,
     },
     services::PerService,
@@ -27,6 +27,7 @@ use crate::{
     datapath::{Gates, Memories},
     engine::{Engine, Event, Memory, Output, Override, TICK, Unknown},
     observe::{Finding, scrape::PATIENCE},
+    status::INCIDENTS_KEPT,
 };
 
 const CHANGES_KEPT: usize = 16;
@@ -39,6 +40,7 @@ struct Controlled {
     engine: Engine,
     overridden: Option<(Tier, Deadline)>,
     since: SystemTime,
+    began: SystemTime,
     changes: Arc<VecDeque<(SystemTime, Event)>>,
     remembered_at: Duration,
 }
@@ -57,9 +59,15 @@ impl Controlled {
     }
 
     fn announce(&mut self, event: Event) {
-        let is_good_news = matches!(event, Event::Changed { .. } | Event::SignalBack(_));
-        let level = if is_good_news { log::Level::Info } else { log::Level::Warn };
+        let level = match event {
+            Event::Changed { .. } => log::Level::Debug,
+            Event::Began(_) | Event::Ended(_) | Event::SignalBack(_) => log::Level::Info,
+            Event::SignalLost(..) | Event::Warning(_) => log::Level::Warn,
+        };
         log::log!(level, "service {}: {event}", self.engine.service().name);
+        if matches!(event, Event::Began(_)) {
+            self.began = SystemTime::now();
+        }
         if matches!(event, Event::Changed { .. }) {
             self.since = SystemTime::now();
             let changes = Arc::make_mut(&mut self.changes);
@@ -137,6 +145,12 @@ impl Punctuality {
     }
 }
 
+fn file(incidents: &mut Arc<VecDeque<Dated>>, ended: Dated) {
+    let incidents = Arc::make_mut(incidents);
+    incidents.drain(..incidents.len().saturating_sub(INCIDENTS_KEPT - 1));
+    incidents.push_back(ended);
+}
+
 pub struct Control {
     outlets: Outlets,
     services: PerService<Controlled>,
@@ -145,6 +159,7 @@ pub struct Control {
     standing: Vec<(Selection, Option<(Tier, Deadline)>)>,
     held_open: Vec<ServiceId>,
     recalled: Vec<(ServiceId, Memory)>,
+    incidents: Arc<VecDeque<Dated>>,
     punctuality: Punctuality,
     enforced_at: Duration,
     pulsed_at: Duration,
@@ -159,6 +174,7 @@ impl Control {
             standing: Vec::new(),
             held_open: Vec::new(),
             recalled: Vec::new(),
+            incidents: Arc::default(),
             punctuality: Punctuality::default(),
             enforced_at: Duration::ZERO,
             pulsed_at: Duration::ZERO,
@@ -201,6 +217,18 @@ impl Control {
                 // Even behind a gate that is held open, the engine must hear how its requests end.
                 let mut output = state.engine.step(round.at, observation);
                 output.gate = output.gate.filter(|_| !self.held_open.contains(&slot.id));
+                for event in &output.events {
+                    if let Event::Ended(episode) = event {
+                        file(
+                            &mut self.incidents,
+                            Dated {
+                                slot: slot.clone(),
+                                began: state.began,
+                                episode: episode.clone(),
+                            },
+                        );
+                    }
+                }
                 self.outlets.carry_out(round.at, slot, state, output);
             }
         }
@@ -231,6 +259,20 @@ impl Control {
             }
             Command::Configure(plan) => {
                 let recalled = std::mem::take(&mut self.recalled);
+                // An overload may be what ends a replica.
+                for (slot, state) in self
+                    .services
+                    .0
+                    .iter()
+                    .filter(|(old, _)| !plan.slots.iter().any(|new| new.is(old)))
+                {
+                    if let Some(episode) = state.engine.summary(clock::now()).episode {
+                        file(
+                            &mut self.incidents,
+                            Dated { slot: slot.clone(), began: state.began, episode },
+                        );
+                    }
+                }
                 let gone = self.services.configure(&plan, |slot| {
                     let mut engine = Engine::new(slot.service.clone(), clock::coarse_step());
                     if let Some((_, memory)) = recalled.iter().find(|(id, _)| *id == slot.id) {
@@ -241,6 +283,7 @@ impl Control {
                         engine,
                         overridden: None,
                         since,
+                        began: since,
                         changes,
                         remembered_at: Duration::ZERO,
                     };
@@ -295,10 +338,12 @@ impl Control {
             summary: state.engine.summary(now),
             overridden: state.overridden.filter(|(_, until)| now < until.at),
             since: state.since,
+            began: state.began,
             changes: state.changes.clone(),
         };
         ControlReport {
             services: self.services.0.iter().map(describe).collect(),
+            incidents: self.incidents.clone(),
             ticks: self.punctuality.ticks,
             late_ticks: self.punctuality.late,
             cpu_time: clock::thread_cpu(),

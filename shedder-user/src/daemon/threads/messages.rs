@@ -18,7 +18,7 @@ use crate::{
     },
     datapath::Memories,
     discovery::ServiceScope,
-    engine::{Event, EvictionOrder, Known, Memory, Observation, Summary},
+    engine::{Episode, Event, EvictionOrder, Known, Memory, Observation, Summary},
     observe::Finding,
     status::ShedSource,
 };
@@ -74,9 +74,18 @@ pub struct Scraped {
 
 pub struct ControlReport {
     pub services: Vec<ServiceReport>,
+    /// Those that have ended, oldest first.
+    pub incidents: Arc<VecDeque<Dated>>,
     pub ticks: u64,
     pub late_ticks: u64,
     pub cpu_time: Duration,
+}
+
+#[derive(Clone)]
+pub struct Dated {
+    pub slot: Slot,
+    pub began: SystemTime,
+    pub episode: Episode,
 }
 
 pub struct ServiceReport {
@@ -85,6 +94,8 @@ pub struct ServiceReport {
     pub overridden: Option<(Tier, Deadline)>,
     /// When the keep-tier or `shedding` last changed.
     pub since: SystemTime,
+    /// When its last episode began.
+    pub began: SystemTime,
     pub changes: Arc<VecDeque<(SystemTime, Event)>>,
 }
 

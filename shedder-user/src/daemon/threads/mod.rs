@@ -11,7 +11,7 @@ mod control;
 mod discovery;
 mod messages;
 mod observer;
-mod priority;
+pub mod priority;
 mod quiet;
 mod requests;
 mod resources;
@@ -19,5 +19,5 @@ mod scraper;
 mod services;
 mod start;
 
-pub use messages::{Command, ControlReport, Notes, ServiceReport};
+pub use messages::{Command, ControlReport, Dated, Notes, ServiceReport};
 pub use start::{Threads, spawn};

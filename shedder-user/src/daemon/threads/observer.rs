@@ -27,7 +27,7 @@ use crate::{
     datapath::{Counters, Samples, TimingFeed},
     discovery::{ServiceScope, SocketTables},
     engine::{Observation, QUICK_TICK, TICK},
-    observe::{Finding, Watcher},
+    observe::{Finding, Watcher, questions},
 };
 
 /// The kernel may add samples as fast as they are taken.
@@ -123,15 +123,21 @@ impl Observer {
         self.requests.catch_up(now);
         let (mut observations, count) = (Vec::new(), self.services.0.len());
         for (slot, state) in &mut self.services.0 {
-            // Datagrams give no sample to be woken by.
+            // Datagrams and questions give no sample to be woken by.
+            let is_asked = slot.service.decide.is_some();
             let has_datagrams = slot.service.ports.iter().any(|spec| !spec.is_tcp());
-            if has_datagrams || !state.watcher.is_quiet() || self.requests.has_news(slot) {
+            if is_asked
+                || has_datagrams
+                || !state.watcher.is_quiet()
+                || self.requests.has_news(slot)
+            {
                 state.quiet.stir(now);
             }
             if !state.quiet.is_due(now, count) {
                 continue;
             }
-            let turns = (slot.service.shed == Shed::Requests).then(|| self.counters.turns(slot.id));
+            let turns =
+                (slot.service.unit() == Shed::Requests).then(|| self.counters.turns(slot.id));
             let (counters, turns) =
                 match self.counters.service(slot.id).and_then(|it| Ok((it, turns.transpose()?))) {
                     Ok(both) => both,
@@ -147,7 +153,11 @@ impl Observer {
             state.shed_sources.apportion(refused.chain(refused_turns).sum());
             let seen = state.watcher.observe(now, &slot.service, counters, &mut self.tables);
             let requests = Some(self.requests.take(slot));
-            observations.push((slot.clone(), Observation { requests, turns, ..seen }));
+            let seen = Observation { requests, turns, ..seen };
+            observations.push((
+                slot.clone(),
+                if is_asked { questions::as_connections(seen) } else { seen },
+            ));
         }
         Round { at: now, observations }
     }

@@ -24,6 +24,13 @@ impl Law {
         }
     }
 
+    /// The capacity in work as it was last measured, and how long ago.
+    pub fn measured(&self) -> Option<(f64, f64)> {
+        let mut learnt = Learnt::default();
+        self.remember(&mut learnt);
+        (learnt.capacity > 0.0).then_some((learnt.capacity, learnt.capacity_age))
+    }
+
     pub(in crate::engine) fn resume(&mut self, learnt: &Learnt) {
         if let Self::Adaptive(adaptive) = self {
             adaptive.resume(learnt);

@@ -7,7 +7,7 @@ use shedder_common::Tier;
 
 use crate::{
     explain::{Explanation, Question},
-    status::Status,
+    status::{Incident, Status},
 };
 
 pub const MAX_REQUEST_BYTES: usize = 64 << 10;
@@ -18,6 +18,7 @@ const MAX_DURATION: Duration = Duration::from_hours(24 * 366);
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Request {
     Status,
+    Incidents,
     Override {
         keep_tier: Tier,
         lasting: Duration,
@@ -76,6 +77,7 @@ impl Request {
 #[serde(rename_all = "kebab-case")]
 pub enum Response {
     Status(Box<Status>),
+    Incidents(Vec<Incident>),
     Explanation(Explanation),
     Done(String),
     /// The request or the configuration is at fault: exit status 2.

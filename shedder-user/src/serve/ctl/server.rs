@@ -1,65 +1,20 @@
 //! The daemon's end of the control socket.
 
-use std::{
-    fs, io,
-    os::unix::{
-        fs::{DirBuilderExt, FileTypeExt},
-        net::{UnixListener, UnixStream},
-    },
-    path::{Path, PathBuf},
-};
+use std::{io, path::Path};
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use bytes::BytesMut;
 use rustix::fs::Mode;
-use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{MAX_REQUEST_BYTES, Request, Response};
+use crate::serve::socket_file::SocketFile;
 
-/// The bound socket. Dropping it removes the file.
-pub struct ControlSocket {
-    pub listener: UnixListener,
-    pub path: PathBuf,
-}
+pub struct ControlSocket(pub SocketFile);
 
 impl ControlSocket {
     pub fn bind(path: &Path) -> Result<Self> {
-        let shown = path.display();
-        if let Ok(metadata) = fs::symlink_metadata(path) {
-            if !metadata.file_type().is_socket() {
-                bail!("{shown} exists and is not a socket; give another --socket PATH");
-            }
-            if UnixStream::connect(path).is_ok() {
-                bail!(
-                    "another daemon is already running at {shown}; stop it, or give another --socket PATH"
-                );
-            }
-        }
-        let bind = || -> io::Result<Socket> {
-            if let Some(directory) = path.parent() {
-                fs::DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
-            }
-            // What a crash left behind, if anything.
-            let _ = fs::remove_file(path);
-            let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-            // The file takes the socket's mode, so it is never open to others.
-            rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
-            socket.bind(&SockAddr::unix(path)?)?;
-            socket.listen(128)?;
-            socket.set_nonblocking(true)?;
-            Ok(socket)
-        };
-        let socket = bind().with_context(|| {
-            format!("cannot create {shown}; give a --socket PATH that this user may write")
-        })?;
-        Ok(Self { listener: socket.into(), path: path.into() })
-    }
-}
-
-impl Drop for ControlSocket {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        SocketFile::bind(path, Mode::RUSR | Mode::WUSR, "give another --socket PATH").map(Self)
     }
 }
 

@@ -1,4 +1,4 @@
-//! One server under a tenfold spike, without shedder and with it.
+//! One server under a tenfold spike: without shedder, with it, and with it over kept-alive pools.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -9,58 +9,55 @@ use std::{
 use anyhow::{Result, ensure};
 use lab::{
     daemon::Daemon,
-    host::{Pair, address},
-    load::{DEADLINE, Load, Records, mix},
+    host::Pair,
+    load::{Connections, DEADLINE, Load, Records, mix},
     millis, secs,
-    server::{Server, Style},
+    servers::{Kind, PORT, Running, Spec, threads::Quirk},
 };
 use shedder::text;
 use shedder_common::Tier;
 
-use crate::bench::{CAPACITY, CONFIG, PORT};
-
 const CALM: u64 = 2;
-const SPIKE: u64 = 12;
+const SPIKE: u64 = 6;
+const SERVER: Spec = Spec { kind: Kind::Threads(Quirk::None), workers: 5, cost: millis(25) };
+const CAPACITY: f64 = SERVER.workers as f64 / SERVER.cost.as_secs_f64();
 
 pub fn run() -> Result<()> {
     let interrupted = catch_interrupt()?;
     println!(
-        "A server that manages {CAPACITY} requests a second gets {} for {SPIKE} s, in a network namespace of its own.\n\
-         A request counts as served if it is answered within {DEADLINE:?}.",
+        "A server that manages {CAPACITY:.0} requests a second, and queues the rest inside itself, gets {:.0} for {SPIKE} s.\n\
+         It has a network namespace of its own. A request counts as served if it is answered within {DEADLINE:?}.",
         CAPACITY * 10.0
     );
-    let without = trial(false, interrupted)?;
-    let with = trial(true, interrupted)?;
+    println!("\nWithout shedder:");
+    let without = trial(None, Connections::OnePerRequest, interrupted)?;
+    println!("\nWith shedder, which is told the port and nothing else:");
+    let with = trial(Some("connections"), Connections::OnePerRequest, interrupted)?;
+    println!("\nOver kept-alive pools, with `shed = \"requests\"`:");
+    let pooled = trial(Some("requests"), Connections::KeptAlive, interrupted)?;
 
-    let spike = secs(CALM)..secs(CALM + SPIKE);
-    let [before, after] = [&without, &with].map(|records| records.by_tier(spike.clone()));
-    let rows = Tier::ALL.map(|tier| {
-        let [before, after] = [before, after].map(|tiers| tiers[tier.index()]);
-        let [served_before, served_after] =
-            [before, after].map(|summary| format!("{:.1}%", 100.0 * summary.share()));
-        let [p99_before, p99_after] = [before, after]
-            .map(|summary| summary.p99.map_or("-".into(), |p99| format!("{} ms", p99.as_millis())));
-        [
-            tier.to_string(),
-            (after.offered as u64 / SPIKE).to_string(),
-            served_before,
-            p99_before,
-            served_after,
-            p99_after,
-        ]
-    });
+    let (spike, trials) = (secs(CALM)..secs(CALM + SPIKE), [without, with, pooled]);
+    let row = |name: String, cell: &dyn Fn(&Records) -> String| {
+        let [without, with, pooled] = trials.each_ref().map(cell);
+        [name, without, with, pooled]
+    };
+    let of_tier = |tier: Tier| {
+        row(format!("{tier} served"), &|records| {
+            let summary = records.by_tier(spike.clone())[tier.index()];
+            let p99 =
+                summary.p99.map_or(String::new(), |p99| format!(", p99 {} ms", p99.as_millis()));
+            format!("{:.1}%{p99}", 100.0 * summary.share())
+        })
+    };
+    let mut rows = Tier::ALL.map(of_tier).to_vec();
+    rows.push(row("goodput".into(), &|records| {
+        format!("{:.0}%", 100.0 * records.goodput(spike.clone()) / CAPACITY)
+    }));
     println!("\nFrom the first instant of the spike to its end:\n");
-    println!(
+    print!(
         "{}",
-        text::table(
-            "  ",
-            ["tier", "offered/s", "served without", "p99", "served with shedder", "p99"],
-            &rows
-        )
+        text::table("  ", ["", "without shedder", "with shedder", "and kept alive"], &rows)
     );
-    let [before, after] =
-        [without, with].map(|records| 100.0 * records.goodput(spike.clone()) / CAPACITY);
-    println!("Goodput was {before:.0}% of capacity without shedder, and {after:.0}% with it.");
     Ok(())
 }
 
@@ -78,41 +75,40 @@ fn catch_interrupt() -> Result<&'static AtomicBool> {
     Ok(&INTERRUPTED)
 }
 
-fn trial(protected: bool, interrupted: &AtomicBool) -> Result<Records> {
-    println!("\n{}:", if protected { "With shedder" } else { "Without shedder" });
-    let Pair { client, server } = Pair::new()?;
-    let _server = Server::start(&server, Style::Backlog, PORT, CAPACITY)?;
-    let daemon = protected.then(|| Daemon::start(&server, CONFIG, &[])).transpose()?;
+/// `shed` is what a daemon sheds, if there is one.
+fn trial(
+    shed: Option<&str>,
+    connections: Connections,
+    interrupted: &AtomicBool,
+) -> Result<Records> {
+    let pair = Pair::new()?;
+    let _server = Running::start(SERVER, &pair)?;
+    let config = |shed| {
+        format!(
+            "trust-dscp = ['192.0.2.2']\n[[service]]\nname = 'web'\nports = [{PORT}]\nshed = '{shed}'"
+        )
+    };
+    let daemon = shed.map(|shed| Daemon::start(&pair.server, &config(shed), &[])).transpose()?;
     if let Some(daemon) = &daemon {
-        println!(
-            "  watch it with: sudo {} top --socket {}",
-            lab::daemon::shedder().display(),
-            daemon.files.path("control.sock").display()
-        );
+        let (shedder, socket) = (lab::daemon::shedder(), daemon.files.path("control.sock"));
+        println!("  watch it with: sudo {} top --socket {}", shedder.display(), socket.display());
     }
-    let mut diag = server.enter(shedder::sockets::Diag::open)?;
-    let load = Load::new(
-        (address(false, 1), PORT).into(),
-        &[(secs(CALM), mix(CAPACITY, 0.7)), (secs(SPIKE), mix(CAPACITY, 10.0))],
-    );
+    let phases = [(secs(CALM), mix(CAPACITY, 0.7)), (secs(SPIKE), mix(CAPACITY, 10.0))];
+    let (load, client) = (Load { connections, ..SERVER.load(&phases) }, pair.client);
     let (start, client) = (Instant::now(), thread::spawn(move || load.run(&client)));
     for second in (1..CALM + SPIKE).step_by(2) {
         while start.elapsed() < secs(second) {
             ensure!(!interrupted.load(Ordering::Relaxed), "interrupted");
             thread::sleep(millis(20));
         }
-        let waiting: u32 =
-            diag.listeners(&(PORT..=PORT))?.iter().map(|listener| listener.queued).sum();
-        let state = daemon
-            .as_ref()
-            .map(Daemon::service)
-            .transpose()?
-            .map(|service| format!("; {}", service.state()));
-        let load = if second < CALM { "0.7" } else { " 10" };
-        println!(
-            "  {second:2} s  load {load}×  {waiting:4} connections waiting{}",
-            state.unwrap_or_default()
-        );
+        let service = daemon.as_ref().map(Daemon::service).transpose()?;
+        let state = service.map_or(String::new(), |it| format!("  {}: {}", it.state(), it.cause));
+        println!("  {second} s  load {}×{state}", if second < CALM { "0.7" } else { " 10" });
     }
-    client.join().expect("the client does not panic")
+    let records = client.join().expect("the client does not panic")?;
+    if let Some(daemon) = daemon.filter(|_| connections == Connections::OnePerRequest) {
+        println!("\n  $ shedder incidents");
+        daemon.run("incidents")?.lines().for_each(|line| println!("  {line}"));
+    }
+    Ok(records)
 }

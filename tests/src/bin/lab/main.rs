@@ -1,13 +1,16 @@
-//! The demo, benchmarks, soak and fuzzer that `cargo xtask` runs, and the server that they use.
+//! The demo, benchmarks and soak that `cargo xtask` runs, and the server that they use.
 
+#[cfg(feature = "trials")]
 mod bench;
 mod demo;
+#[cfg(feature = "trials")]
 mod kubelet;
+#[cfg(feature = "trials")]
 mod soak;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Parser;
-use lab::{fuzz, host::private_bpffs, server};
+use lab::server;
 
 #[derive(Parser)]
 enum Command {
@@ -25,20 +28,15 @@ enum Command {
     },
     Demo,
     /// Boots a node, and protects a pod there with the chart
+    #[cfg(feature = "trials")]
     Cluster {
         kernel: std::path::PathBuf,
         initramfs: std::path::PathBuf,
     },
+    #[cfg(feature = "trials")]
     Bench(bench::Bench),
+    #[cfg(feature = "trials")]
     Soak(soak::Soak),
-    /// Mutates inputs to each parser
-    Fuzz {
-        /// For each parser
-        #[arg(long, default_value_t = 60)]
-        seconds: u64,
-        #[arg(long, default_value_t = 1)]
-        seed: u64,
-    },
 }
 
 fn main() -> Result<()> {
@@ -50,20 +48,12 @@ fn main() -> Result<()> {
             socket.connect_timeout(&target.into(), lab::load::DEADLINE)?;
             Ok(std::io::copy(&mut socket, &mut std::io::stdout()).map(drop)?)
         }
+        #[cfg(feature = "trials")]
         Command::Cluster { kernel, initramfs } => kubelet::run(&kernel, &initramfs),
         Command::Demo => demo::run(),
-        Command::Bench(bench) => private_bpffs().and_then(|()| bench.run()),
-        Command::Soak(soak) => private_bpffs().and_then(|()| soak.run()),
-        Command::Fuzz { seconds, seed } => fuzz::TARGETS.iter().try_for_each(|target| {
-            const BATCH: u64 = 10_000;
-            let (start, mut batches, mut accepted) = (std::time::Instant::now(), 0, 0);
-            while start.elapsed().as_secs() < seconds {
-                accepted += target.run(seed.wrapping_shl(32) + batches, BATCH);
-                batches += 1;
-            }
-            println!("{}: {} inputs, {accepted} accepted, no fault", target.name, batches * BATCH);
-            ensure!(accepted > 0, "no input got past the parser's first checks");
-            Ok(())
-        }),
+        #[cfg(feature = "trials")]
+        Command::Bench(bench) => lab::host::private_bpffs().and_then(|()| bench.run()),
+        #[cfg(feature = "trials")]
+        Command::Soak(soak) => lab::host::private_bpffs().and_then(|()| soak.run()),
     }
 }

@@ -12,15 +12,24 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use lab::{
     cgroup::Cgroup,
+    containers,
     daemon::{Daemon, Files, shedder},
     endurance::{self, PORT},
     host::{Pair, Process},
-    millis, secs, wire,
+    load::{Connections, Load},
+    millis,
+    node::{Node, Tenant},
+    proxies::{LOOPBACK, ROUTES},
+    secs,
+    servers::{Kind, Spec, threads::Quirk},
+    wire,
 };
 use rustix::process::Signal;
 use shedder_common::Tier;
 
 const PIN: &str = "/sys/fs/bpf/soak";
+const POOLED: Spec = Spec { cost: millis(1), ..Spec::of(Kind::Threads(Quirk::None)) };
+const POOLED_PORT: u16 = 82;
 
 #[derive(clap::Args)]
 pub struct Soak {
@@ -31,6 +40,9 @@ pub struct Soak {
     /// Leave out the reloads, restarts and flood of sources that come first
     #[arg(long)]
     only_faults: bool,
+    /// Run only the faults, with shedder in tc mode
+    #[arg(long)]
+    tc: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -43,12 +55,16 @@ enum Fault {
     LogPipeDrains,
     StalledClients,
     Flood,
+    ReplicaComesOrGoes,
+    Requests,
+    Questions,
     /// Last, so that it can be left out.
     Kill,
 }
 
 struct Rig<'a> {
-    pair: &'a Pair,
+    node: &'a Node,
+    tenant: Option<Tenant>,
     daemon: Daemon,
     config: String,
     /// The daemon's standard error, which is read only now and then.
@@ -68,7 +84,7 @@ fn command(pair: &Pair, files: &Files) -> Result<(std::process::Command, PipeRea
 
 impl Rig<'_> {
     fn inflict(&mut self, fault: Fault, random: &mut fastrand::Rng) -> Result<()> {
-        let Self { pair, daemon, .. } = self;
+        let (pair, daemon) = (&self.node.pair, &mut self.daemon);
         match fault {
             Fault::Kill => {
                 daemon.process.stop(Signal::KILL)?;
@@ -104,6 +120,43 @@ impl Rig<'_> {
                     self.stalled.extend([control.into(), metrics.into()]);
                 }
             }
+            Fault::ReplicaComesOrGoes => {
+                self.tenant =
+                    self.tenant.is_none().then(|| containers::tenant(self.node)).transpose()?;
+                containers::wait_for_replicas(daemon, self.tenant.iter().count())?;
+            }
+            Fault::Requests => {
+                // The pools fill, and then all but P0's requests are refused.
+                daemon.keep(Tier::P3)?;
+                let load = POOLED.load(&[(secs(1), [40.0; 4])]);
+                let load = Load {
+                    connections: Connections::KeptAlive,
+                    target: (load.target.ip(), POOLED_PORT).into(),
+                    ..load
+                };
+                let records = std::thread::scope(|scope| {
+                    let client = scope.spawn(|| load.run(&pair.client));
+                    sleep(millis(400));
+                    daemon.keep(Tier::P0).and(client.join().expect("no panic"))
+                })?;
+                let [p0, .., p3] = records.by_tier(millis(600)..secs(1));
+                ensure!(p0.served == p0.offered && p3.served == 0, "P0 {p0:?}, P3 {p3:?}");
+            }
+            Fault::Questions => {
+                for (path, status) in
+                    [("/checkout", "200"), ("/search", "503"), ("/\0", "503")].repeat(100)
+                {
+                    let (mut stream, mut answer) =
+                        (pair.server.enter(|| TcpStream::connect(LOOPBACK))?, [0; 12]);
+                    stream.write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes())?;
+                    stream.read_exact(&mut answer)?;
+                    ensure!(
+                        answer.ends_with(status.as_bytes()),
+                        "{path} got {}",
+                        answer.escape_ascii()
+                    );
+                }
+            }
             Fault::Flood => wire::flood(&pair.client, PORT, Tier::P3, 10_000.0, secs(1))?,
         }
         daemon.keep(Tier::P0)
@@ -120,8 +173,9 @@ impl Rig<'_> {
 
     /// Resident megabytes, descriptors, bytes of BPF objects, and pins.
     fn footprint(&mut self) -> Result<(f64, usize, u64, usize)> {
-        self.stalled.clear();
-        sleep(secs(1));
+        (self.stalled, self.tenant) = (Vec::new(), None);
+        containers::wait_for_replicas(&self.daemon, 0)?;
+        sleep(secs(3));
         let (process, pins) = (&self.daemon.process, std::fs::read_dir(PIN)?.count());
         Ok((
             process.resident_megabytes()?,
@@ -134,23 +188,33 @@ impl Rig<'_> {
 
 impl Soak {
     pub fn run(self) -> Result<()> {
-        if !self.only_faults {
+        lab::daemon::AT_TC.store(self.tc, std::sync::atomic::Ordering::Relaxed);
+        if !self.only_faults && !self.tc {
             println!("1,000 reloads and 100 pinned restarts: {:?}", endurance::churn(1000, 100)?);
             println!(
                 "10,000,000 sources, (resident MB, BPF bytes): {:.1?}",
                 endurance::distinct_sources(10_000_000)?
             );
         }
-        let pair = &Pair::new()?;
+        let node = &Node::new()?;
+        let pair = &node.pair;
+        let mut pooled = pair.server.command(lab::binary("shedder-lab"));
+        let _pooled =
+            Process::spawn(pooled.args(["serve-threads", &POOLED_PORT.to_string(), "10", "none"]))?;
         let config = format!(
-            "trust-dscp = [\"192.0.2.2\"]\n[[service]]\nname = \"echo\"\nports = [{PORT}]\nsignals.latency.limit = \"1s\"
-             [[service]]\nname = \"caged\"\nports = [81]\ncgroup = \"{}\"",
-            Cgroup::name_for("soak")
+            "interfaces = ['nic0']\ntrust-dscp = [\"192.0.2.2\"]\n[[service]]\nname = \"echo\"\nports = [{PORT}]\nsignals.latency.limit = \"1s\"
+             [[service]]\nname = \"caged\"\nports = [81]\ncgroup = \"{}\"
+             [[service]]\nname = 'pooled'\nports = [{POOLED_PORT}]\nshed = 'requests'\naction = 'http-503'
+             [[service]]\nname = 'replicas'\nports = [80]\nattach = 'inside'\ncgroup = '{}'
+             [[service]]\nname = 'asked'\nports = [83]\ndecide.listen = '{LOOPBACK}'\n{ROUTES}",
+            Cgroup::name_for("soak"),
+            Cgroup::name_for("docker-*.scope")
         );
         let files = Files::new(&config)?;
         let (mut command, log) = command(pair, &files)?;
         let mut rig = Rig {
-            pair,
+            node,
+            tenant: None,
             daemon: Daemon::launch(&mut command, files)?,
             config,
             log,
@@ -161,6 +225,7 @@ impl Soak {
             (fastrand::Rng::with_seed(self.seed), std::collections::BTreeMap::new(), Vec::new());
         let faults = Fault::value_variants();
         let steady = endurance::under_traffic(pair, || {
+            rig.daemon.keep(Tier::P0)?;
             // A kill would hide a leak, so one process lives through the last three fifths.
             for fifth in 0..5 {
                 let start = Instant::now();

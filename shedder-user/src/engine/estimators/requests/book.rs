@@ -18,6 +18,8 @@ use crate::engine::{
     tuning::*,
 };
 
+use crate::histogram::Histogram;
+
 #[derive(Clone, Copy)]
 struct Open {
     /// `None` for a request that is timed twice, in front and at an observed port behind.
@@ -42,6 +44,7 @@ pub struct RequestBook {
     inherited: Option<Usual>,
     costs: Costs,
     finished: Finished,
+    pub responses: [Histogram; 4],
     now: Seconds,
     /// When a request was last timed at a protected port, and at an observed one.
     asked_at: [Option<Seconds>; 2],
@@ -62,6 +65,7 @@ impl Default for RequestBook {
             inherited: None,
             costs: Costs::default(),
             finished: Finished::default(),
+            responses: Default::default(),
             now: 0.0,
             asked_at: [None; 2],
             multiplexed_share: 0.0,
@@ -82,7 +86,10 @@ impl RequestBook {
         match news {
             None => {}
             Some(Err(Unknown::Pending)) => {}
-            Some(Err(why)) => *self = Self { state: Err(why.clone()), ..Self::default() },
+            Some(Err(why)) => {
+                *self =
+                    Self { state: Err(why.clone()), responses: self.responses, ..Self::default() }
+            }
             Some(Ok(observed)) => {
                 self.state = Ok(());
                 self.multiplexed_share = observed.multiplexed_share.unwrap_or(0.0);
@@ -186,6 +193,9 @@ impl RequestBook {
             self.finished.add(at, latency, open.weight);
         }
         if let Some(line) = line {
+            if exit == Exit::Answered {
+                self.responses[open.tier].add(latency, open.weight);
+            }
             if exit == Exit::Answered
                 && (!is_held && !line.is_standing() || line.usual.time.is_none())
             {

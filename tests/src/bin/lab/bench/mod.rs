@@ -1,5 +1,6 @@
 //! Benchmarks. Each interleaves what it compares, and prints Markdown with medians and the worst run.
 
+mod asking;
 mod containers;
 mod control;
 mod daemon;
@@ -49,12 +50,14 @@ enum Which {
     Requests,
     /// Containers and pods: an overload, starts and stops, and the daemon's cost
     Containers,
+    /// What it costs nginx to ask shedder about each request, beside asking a second nginx
+    Asking,
 }
 
 #[derive(clap::Args)]
 pub struct Bench {
     which: Which,
-    /// Rounds of each measurement [default: 15 for packet, 7 for hooks and timing, 5 for refuse and replay, else 3]
+    /// Rounds of each measurement [default: 15 for packet, 7 for asking, hooks and timing, 5 for refuse and replay, else 3]
     #[arg(long)]
     rounds: Option<usize>,
     /// Only the rows whose name contains this
@@ -85,6 +88,7 @@ impl Bench {
             Which::Replay => replay::run(self.rounds.unwrap_or(5)),
             Which::Requests => requests::run(rounds, &self.only),
             Which::Containers => containers::run(rounds, &self.only),
+            Which::Asking => asking::run(self.rounds.unwrap_or(7)),
             Which::Servers => self.servers.run(rounds, &self.only),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);

@@ -6,7 +6,9 @@ use anyhow::{Result, ensure};
 use glob::Pattern;
 use lab::{
     load::{Connections, Manner},
-    millis, secs,
+    millis,
+    proxies::Proxy,
+    secs,
     servers::{Kind, Spec, threads::Quirk},
 };
 
@@ -21,6 +23,8 @@ pub enum Traffic {
     CostlyP3,
     /// Likewise, and P3 alone rises, so capacity falls within it.
     CostlyP3Alone,
+    /// Requests cost half as much again from the onset.
+    Costlier,
     /// Requests cost a fiftieth until the onset.
     SlowerUpstream,
     Pooled(Connections),
@@ -89,9 +93,19 @@ impl Case {
         self.load >= 10.0
     }
 
+    /// Whether something else protects the server, in shedder's place.
+    pub fn is_peer(&self) -> bool {
+        self.gateway == Some(Gateway::Queue) || self.server.kind == Kind::Limited
+    }
+
+    pub fn proxy(&self) -> Option<Proxy> {
+        if let Kind::Asking(proxy) = self.server.kind { Some(proxy) } else { None }
+    }
+
     fn group(&self) -> &'static str {
         let is_fair = matches!(self.traffic, Traffic::QuietNeighbour(_));
         match self.is_overload() {
+            _ if matches!(self.server.kind, Kind::Asking(_) | Kind::Limited) => "proxies",
             _ if self.requests.is_some() || self.gateway.is_some() || is_fair => "pools",
             true => "overloads",
             false => "look-alikes",
@@ -235,6 +249,20 @@ fn pools() -> Vec<Case> {
     cases
 }
 
+#[rustfmt::skip]
+fn proxies() -> Vec<Case> {
+    let asking = Proxy::ALL.map(|proxy| (format!("ask-{}", proxy.name()), Spec::of(Kind::Asking(proxy))));
+    let mut cases = Vec::new();
+    for (name, server) in asking.into_iter().chain([("limit-req".into(), Spec::of(Kind::Limited))]) {
+        cases.push(steady(&format!("{name}-calm"), server, 0.8));
+        cases.extend([4.0, 10.0].map(|load| overload(&format!("{name}-{load}x"), server, load)));
+        if matches!(server.kind, Kind::Limited | Kind::Asking(Proxy::Nginx)) {
+            cases.push(overload(&format!("{name}-costlier-4x"), server, 4.0).with(Traffic::Costlier));
+        }
+    }
+    cases
+}
+
 fn all() -> Vec<Case> {
     let plain = SERVERS.into_iter().flat_map(|(name, server)| {
         [
@@ -243,7 +271,7 @@ fn all() -> Vec<Case> {
             overload(&format!("{name}-10x"), server, 10.0),
         ]
     });
-    plain.chain(overloads()).chain(look_alikes()).chain(pools()).collect()
+    plain.chain(overloads()).chain(look_alikes()).chain(pools()).chain(proxies()).collect()
 }
 
 /// The cases that any of `wanted` picks, or all if there is none. Each is a case's name, a group's,

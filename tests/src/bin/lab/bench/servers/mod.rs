@@ -19,7 +19,6 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use cases::Case;
-use gateway::Gateway;
 use lab::{
     host::Pair,
     millis,
@@ -38,7 +37,7 @@ enum Guards {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Names of cases, parts of names, globs, `overloads`, `look-alikes` or `pools` [default: all]
+    /// Names of cases, parts of names, globs, `overloads`, `look-alikes`, `pools` or `proxies` [default: all]
     cases: Vec<String>,
     /// What protects the server
     #[arg(long, default_value = "both")]
@@ -85,7 +84,7 @@ impl Options {
         };
         let mut trials = Vec::new();
         for (index, &Row { case, capacity, .. }) in rows.iter().enumerate() {
-            let guards = if case.gateway == Some(Gateway::Queue) { &[false] } else { guards };
+            let guards = if case.is_peer() { &[false] } else { guards };
             trials.extend(guards.iter().map(|&has_shedder| {
                 let plan = Plan::new(case, capacity, round as u64);
                 (index, Trial { case, plan, round, has_shedder, logs: self.logs.as_deref() })

@@ -2,12 +2,14 @@
 
 use std::{fmt, ops::Range, time::Duration};
 
-use lab::{load::Record, millis};
+use lab::{
+    load::{Record, Reply},
+    millis,
+};
 use shedder_common::Tier;
 
 use super::{
     cases::{Case, Incident, Traffic},
-    gateway::Gateway,
     plan::Plan,
     timeline::Timeline,
 };
@@ -39,6 +41,9 @@ pub struct Outcome {
     pub recovered_after: Option<f64>,
     /// From the first traffic.
     pub blind_after: Option<Duration>,
+    /// Answers that were neither good nor a 503 with both headers.
+    pub odd_replies: usize,
+    pub is_consistent: bool,
     pub steal: f64,
     pub notes: Vec<String>,
 }
@@ -73,6 +78,8 @@ impl Outcome {
                 .map(|tail| back_after(records.0.iter(), event.end..event.end + tail)),
             recovered_after: recovered_after(case, plan, timeline),
             blind_after: timeline.blind_after(),
+            odd_replies: records.0.iter().filter(|it| it.reply == Some(Reply::Other)).count(),
+            is_consistent: timeline.contradiction().is_none(),
             steal: timeline.steal,
             notes: notes(case, plan, timeline),
         }
@@ -92,7 +99,7 @@ fn goodput(case: &Case, plan: &Plan, timeline: &Timeline) -> f64 {
 /// The client's view is the finer, but takes a full backlog's drops for refusals.
 fn settled_after(case: &Case, event: &Range<Duration>, timeline: &Timeline) -> f64 {
     // To a client, a held request has its connection.
-    if case.requests.is_some() {
+    if case.requests.is_some() || case.proxy().is_some() {
         return steady_after(timeline.admissions(), event);
     }
     let records = timeline.records.0.iter();
@@ -173,6 +180,7 @@ fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
         let late = ready.as_secs_f64() - plan.event.start.as_secs_f64();
         notes.push(format!("started {late:.1} s late, P0 back {after:.0} ms after that backlog"));
     }
+    notes.extend(timeline.contradiction());
     let blind = timeline.blind_after();
     notes.extend(blind.map(|after| format!("`blind` after {:.1} s", after.as_secs_f64())));
     if matches!(case.traffic, Traffic::QuietNeighbour(_)) {
@@ -180,7 +188,7 @@ fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
             .map(|window| 100.0 * background.by_tier(window.clone())[2].share());
         notes.push(format!("the quiet source got {settled:.1}%, and {in_all:.1}% from the onset"));
     }
-    if case.gateway == Some(Gateway::Queue) {
+    if case.is_peer() {
         notes.push(format!("P0 p99 {:.0} ms", p99_millis(records, plan.measured.clone())));
     }
     if matches!(case.traffic, Traffic::LongPolls(..) | Traffic::Slow(_)) {

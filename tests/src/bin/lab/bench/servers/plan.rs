@@ -93,6 +93,10 @@ impl Plan {
             Traffic::Uneven => cost.uneven = true,
             Traffic::CostlyP3 | Traffic::CostlyP3Alone => cost.by_tier[3] *= P3_COST_FACTOR,
             Traffic::SlowerUpstream => cost.at_first = (onset, 1.0 / f64::from(UPSTREAM_SLOWDOWN)),
+            Traffic::Costlier => {
+                cost =
+                    Cost { at_first: (onset, 1.0 / 1.5), ..Cost::constant(response.mul_f64(1.5)) }
+            }
             Traffic::Pooled(connections) => load.connections = connections,
             Traffic::Multiplexed => load.connections = Connections::KeptAlive,
             Traffic::BackToBack => {

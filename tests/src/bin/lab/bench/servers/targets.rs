@@ -11,7 +11,12 @@ use super::{
 pub fn missed(case: &Case, run: &Outcome, bare: Option<&Outcome>) -> Vec<&'static str> {
     let targets =
         if case.is_overload() { of_overload(case, run) } else { of_look_alike(case, run, bare) };
-    targets.into_iter().filter(|(_, is_met)| !is_met).map(|(name, _)| name).collect()
+    targets
+        .into_iter()
+        .chain([("status", run.is_consistent)])
+        .filter(|(_, is_met)| !is_met)
+        .map(|(name, _)| name)
+        .collect()
 }
 
 fn of_overload(case: &Case, run: &Outcome) -> Vec<(&'static str, bool)> {
@@ -27,7 +32,8 @@ fn of_overload(case: &Case, run: &Outcome) -> Vec<(&'static str, bool)> {
         }
         _ => ("onset", run.p0_from_onset >= 99.0),
     });
-    if case.is_spike() && case.requests.is_none() {
+    targets.push(("503", case.proxy().is_none() || run.odd_replies == 0));
+    if case.is_spike() && case.requests.is_none() && case.proxy().is_none() {
         let patience = (5e3 * case.server.cost.as_secs_f64()).max(300.0);
         targets.push(("settle", run.settled_after <= patience));
         targets.push(("back", run.back_after.is_some_and(|after| after <= 2000.0)));

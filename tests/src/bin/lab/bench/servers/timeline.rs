@@ -111,6 +111,35 @@ impl Timeline {
         self.steps().flat_map(each).collect()
     }
 
+    /// The first way in which the status, which every view renders, is at odds with itself.
+    pub fn contradiction(&self) -> Option<String> {
+        let steps: Vec<_> = self.steps().collect();
+        steps.windows(3).filter(|steps| steps.iter().all(|it| !it.1.is_null())).find_map(|steps| {
+            let (at, status, counts) = steps[1];
+            let (sheds, warnings) = (status["shedding"] == true, status["warnings"].to_string());
+            let is_never_shedding = steps.iter().all(|it| it.1["shedding"] == false);
+            let odds = [
+                (!sheds && status["keep_tier"] != 3, "a tier is out, yet everything is admitted"),
+                (
+                    is_never_shedding && counts.refused != [0; 4],
+                    "refusals, yet everything is admitted",
+                ),
+                (
+                    sheds
+                        && (warnings.contains("nothing is refused")
+                            || warnings.contains("stopped shedding")),
+                    "shedding, yet said not to",
+                ),
+                (sheds && status["headroom"].as_f64() > Some(0.0), "shedding, yet with headroom"),
+                (
+                    !sheds && warnings.contains("shedding is not lowering"),
+                    "not shedding, yet said to",
+                ),
+            ];
+            odds.into_iter().find(|odd| odd.0).map(|odd| format!("{} at {at:?}", odd.1))
+        })
+    }
+
     /// When a daemon first answered.
     pub fn daemon_ready_at(&self) -> Option<Duration> {
         self.steps().find(|(_, status, _)| !status.is_null()).map(|(at, ..)| at + STEP)

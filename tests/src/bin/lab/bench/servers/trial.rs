@@ -15,6 +15,7 @@ use lab::{
     load::Protocol,
     millis,
     peers::Peer,
+    proxies::{Proxy, ROUTES},
     server::listen,
     servers::{Capacity, METRICS, PORT, Running},
 };
@@ -76,8 +77,19 @@ impl Trial<'_> {
     }
 
     /// Defaults, with the client's marks trusted.
-    fn config(&self) -> String {
+    fn config(&self, server: &Running) -> String {
         let case = self.case;
+        if let Some(proxy) = case.proxy() {
+            let (directory, group) = (
+                server.directory(),
+                if proxy == Proxy::Nginx { ", group = 'www-data'" } else { "" },
+            );
+            return format!(
+                "[[service]]\nname = 'web'\nports = [{PORT}]\nobserve-sockets = ['{}/php.sock']\ndecide = {{ listen = '{}'{group} }}\n{ROUTES}",
+                directory.display(),
+                proxy.asks_at(directory)
+            );
+        }
         let ports =
             if case.traffic == Traffic::StuckPort { vec![PORT, STUCK_PORT] } else { vec![PORT] };
         let signals = case.signal.map_or(String::new(), |signal| match signal {
@@ -149,8 +161,10 @@ pub struct Stage<'a> {
 
 impl<'a> Stage<'a> {
     pub fn set(trial: &'a Trial) -> Result<Self> {
-        let (case, pair, files) = (trial.case, Pair::new()?, Files::new(&trial.config())?);
-        let (server, socket) = (Running::start(case.server, &pair)?, files.path("control.sock"));
+        let (case, pair) = (trial.case, Pair::new()?);
+        let server = Running::start(case.server, &pair)?;
+        let files = Files::new(&trial.config(&server))?;
+        let socket = files.path("control.sock");
         let _stuck = (case.traffic == Traffic::StuckPort)
             .then(|| pair.server.enter(|| listen(STUCK_PORT)))
             .transpose()?;
@@ -166,7 +180,7 @@ impl<'a> Stage<'a> {
         } else if trial.has_shedder {
             // The backlog must not depend on how long this machine takes to load the programs.
             let start = Instant::now();
-            let rehearsal = Daemon::start(&pair.server, &trial.config(), &[])?;
+            let rehearsal = Daemon::start(&pair.server, &trial.config(&server), &[])?;
             incident_at = (incident_at + LATE_START_AFTER).saturating_sub(start.elapsed());
             drop(rehearsal);
         }

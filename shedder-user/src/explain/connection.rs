@@ -1,8 +1,5 @@
 //! Which rule gives a connection its tier. The tier itself comes from the kernel's own logic.
 
-use std::net::IpAddr;
-
-use serde::{Deserialize, Serialize};
 use shedder_common::{
     Dscp, Tier,
     classify::{Marking, classify},
@@ -10,42 +7,17 @@ use shedder_common::{
     rules::{Action, Protocol, Zone},
 };
 
+use super::{
+    Explanation, Protected, Question, request,
+    steps::{matching, quota_step, unmarked_step},
+};
 use crate::{
-    config::{ActionName, Config, ConfigError, NamedDscp, Prefix, Service, Shed},
+    config::{ActionName, Config, ConfigError, NamedDscp, Service, Shed},
     rules::{Ids, compile},
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Question {
-    pub from: IpAddr,
-    pub to: Option<IpAddr>,
-    pub port: u16,
-    pub tcp: bool,
-    pub dscp: u8,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Explanation {
-    /// How the tier was arrived at, or why there is none.
-    pub steps: Vec<String>,
-    pub protected: Option<Protected>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Protected {
-    pub service: String,
-    /// P0 for an exempt source.
-    pub tier: Tier,
-    pub action: String,
-    pub dry_run: bool,
-}
-
-fn matching(prefixes: &[Prefix], address: IpAddr) -> Option<&Prefix> {
-    prefixes.iter().find(|prefix| prefix.contains(address))
-}
-
 pub fn explain(config: &Config, question: &Question) -> Result<Explanation, ConfigError> {
-    let Question { from, to, port, tcp, dscp } = *question;
+    let Question { from, to, port, tcp, dscp, .. } = *question;
     let dscp = Dscp::new(dscp).ok_or_else(|| ConfigError("a DSCP is 0 to 63".into()))?;
     let spec_of =
         |service: &Service| service.ports.iter().copied().find(|spec| spec.covers(tcp, port));
@@ -74,6 +46,16 @@ pub fn explain(config: &Config, question: &Question) -> Result<Explanation, Conf
     };
 
     let mut steps = vec![format!("port {port} is in service {:?}, listed as {spec}", service.name)];
+    let quota = config.quotas.iter().find(|quota| Some(ids.group(&quota.name)) == source.group());
+    if question.request.is_some() && service.decide.is_none() {
+        return Err(ConfigError(format!(
+            "service {:?} has no `decide`, so it does not see paths, methods, hosts or headers; leave them out",
+            service.name
+        )));
+    }
+    if service.decide.is_some() && (question.request.is_some() || dscp == Dscp::UNMARKED) {
+        return request::explain(config, (service, spec.tier), (source, quota), question, steps);
+    }
     let (mut tier, marking) = classify(&rules, found, source, dscp);
     if let Some(prefix) = matching(&config.exempt, from) {
         steps.push(format!("{from} is exempt, by {prefix}"));
@@ -93,15 +75,7 @@ pub fn explain(config: &Config, question: &Question) -> Result<Explanation, Conf
             }
             _ => (dscp != Dscp::UNMARKED).then(|| format!("DSCP {mark} is mapped to no tier")),
         });
-        let quota =
-            config.quotas.iter().find(|quota| Some(ids.group(&quota.name)) == source.group());
-        steps.extend(quota.and_then(|quota| {
-            let (name, limit) = (&quota.name, quota.limits[tier.index()]?);
-            Some(format!(
-                "quota {name:?} allows {limit} in {tier}; the excess counts as {} or lower",
-                tier.for_retry()
-            ))
-        }));
+        steps.extend(quota_step(quota, tier));
     }
     let action =
         if spec.protocol == Protocol::Tcp { service.actions[tier.index()] } else { Action::Drop };
@@ -115,6 +89,23 @@ pub fn explain(config: &Config, question: &Question) -> Result<Explanation, Conf
         };
         steps.push(format!("its later requests need a token too; a refused one is {fate}"));
     }
+    if service.decide.is_some() {
+        let is_own =
+            source.rule().is_some() || matches!(marking, Marking::Trusted | Marking::Lowered);
+        if !is_own {
+            return request::explain(
+                config,
+                (service, spec.tier),
+                (source, quota),
+                question,
+                steps,
+            );
+        }
+        steps.push(
+            "the connection is refused only while all of that tier is; --path asks about a request"
+                .into(),
+        );
+    }
     let (service, dry_run) = (service.name.clone(), service.dry_run);
     Ok(Explanation {
         steps,
@@ -125,24 +116,4 @@ pub fn explain(config: &Config, question: &Question) -> Result<Explanation, Conf
             dry_run,
         }),
     })
-}
-
-fn unmarked_step(
-    config: &Config,
-    service: &Service,
-    port_tier: Option<Tier>,
-    from: IpAddr,
-) -> String {
-    let rule = service
-        .rules
-        .iter()
-        .zip(1..)
-        .find_map(|(rule, number)| Some((number, matching(&rule.sources, from)?, rule.tier)));
-    match (rule, port_tier) {
-        (Some((number, prefix, tier)), _) => {
-            format!("rule {number} makes it {tier}: its sources have {prefix}")
-        }
-        (None, Some(tier)) => format!("the port makes it {tier}"),
-        (None, None) => format!("default-tier makes it {}", config.default_tier),
-    }
 }

@@ -1,0 +1,50 @@
+//! How much of the last measured capacity is unused.
+
+use std::time::Duration;
+
+use super::{
+    estimators::{Traffic, fade},
+    tuning::{HEADROOM_MEMORY, PerSecond, Seconds},
+};
+use crate::config::Rate;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Headroom {
+    pub share: f64,
+    pub capacity: Rate,
+    /// Of that measurement.
+    pub age: Seconds,
+}
+
+#[derive(Default)]
+pub(super) struct Gauge {
+    /// The work that reaches the service.
+    load: PerSecond,
+    /// In work, in requests of the mix at the time, and when. The law forgets it sooner.
+    measured: Option<(PerSecond, Rate, Seconds)>,
+}
+
+impl Gauge {
+    /// `measured` is the law's capacity, and its age.
+    pub fn step(
+        &mut self,
+        now: Duration,
+        traffic: &Traffic,
+        measured: Option<(PerSecond, Seconds)>,
+    ) {
+        let rate = (traffic.work.arrived + traffic.work.later) / traffic.elapsed;
+        self.load += fade(traffic.elapsed, HEADROOM_MEMORY) * (rate - self.load);
+        if let Some((work, age)) = measured
+            .filter(|(work, _)| *work > 0.0 && self.measured.is_none_or(|old| old.0 != *work))
+        {
+            self.measured = Some((work, Rate(work / traffic.mean_cost()), now.as_secs_f64() - age));
+        }
+    }
+
+    /// A service that the law sheds for has none, whatever the averages say.
+    pub fn read(&self, now: Duration, is_overloaded: bool) -> Option<Headroom> {
+        let (work, capacity, at) = self.measured?;
+        let share = if is_overloaded { 0.0 } else { (1.0 - self.load / work).clamp(0.0, 1.0) };
+        Some(Headroom { share, capacity, age: (now.as_secs_f64() - at).max(0.0) })
+    }
+}
