@@ -49,7 +49,9 @@ pub fn admits(
         maps.settings()?.keys.hash_source(source, (service.index() << 2 | tier.index()) as _);
     let cells = [maps.usage((hash >> 48) as u16)?, maps.usage((hash >> 32) as u16)?];
     let counts = [faded(cells[0].get(), now), faded(cells[1].get(), now)];
-    let (used, level) = (counts[0].min(counts[1]), &shared.refused_usage[tier.index().max(1) - 1]);
+    // One less than the tier, by a table: Linux 6.1 loses the bounds of a subtraction.
+    let level = shared.refused_usage.get(0b10_01_00_00 >> (2 * tier.index()) & 3)?;
+    let used = counts[0].min(counts[1]);
 
     let usual = level.get().max(1);
     let lead = u64::from(gate.meter.quiet_lead_ns) * usual.saturating_sub(used) / usual;

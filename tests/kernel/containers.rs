@@ -34,7 +34,7 @@ fn connecting(node: &Node, tenants: &[&Tenant]) -> Vec<usize> {
 fn replicas_are_shed_apart_and_shown_under_their_service() -> Result<()> {
     need(&["tc"])?;
     let node = Node::new()?;
-    let mut daemon = Daemon::start(&node.pair.server, &config(NO_SIGNALS)?, &[])?;
+    let mut daemon = Daemon::start(&node.pair.server, &config(NO_SIGNALS), &[])?;
     assert_eq!(daemon.service()?.replicas.map(|all| all.len()), Some(0));
     let [one, two] = [tenant(&node)?, tenant(&node)?];
     let _listeners = [&one, &two].map(|it| it.guest.host.enter(|| server::listen(PORT)));
@@ -73,7 +73,7 @@ fn replicas_are_shed_apart_and_shown_under_their_service() -> Result<()> {
     let _listener = three.guest.host.enter(|| server::listen(PORT))?;
     wait_for_replicas(&daemon, 3)?;
     daemon.files.configure(
-        &config(NO_SIGNALS)?.replace("[8080,", "['8080=P3',").replace("0.0.0.0/0", "10.0.0.1"),
+        &config(NO_SIGNALS).replace("[8080,", "['8080=P3',").replace("0.0.0.0/0", "10.0.0.1"),
     )?;
     assert_eq!(connecting(&node, &[&one, &two, &three]), [3, 3, 3]);
     daemon.run("reload")?;
@@ -100,7 +100,7 @@ fn the_host_network_and_other_services_are_left_alone() -> Result<()> {
     let beside = manual("addresses = ['192.0.2.1']")
         .replace(crate::rig::TRUST, "")
         .replace("[8080]", "[8080, 9000]");
-    let both = format!("interfaces = ['{NIC}']\n{}\n{beside}", config(NO_SIGNALS)?);
+    let both = format!("interfaces = ['{NIC}']\n{}\n{beside}", config(NO_SIGNALS));
     let daemon = Daemon::start(host, &both, &[])?;
     let _listeners = [(host, PORT), (&inside.guest.host, PORT), (&inside.guest.host, 9000)]
         .map(|(it, port)| it.enter(|| server::listen(port)));
@@ -120,7 +120,7 @@ fn the_host_network_and_other_services_are_left_alone() -> Result<()> {
         outcome(doctor.arg("doctor").arg("--config").arg(daemon.files.path("shedder.toml")))?;
     assert_has(&report, &["now: 1;", "is on the host's network"]);
     assert_eq!(status, Some(0));
-    let second = Daemon::start(host, &config(NO_SIGNALS)?, &["--metrics", "off"])?;
+    let second = Daemon::start(host, &config(NO_SIGNALS), &["--metrics", "off"])?;
     wait_until("a second daemon keeps out", secs(10), || {
         Ok(second.status()?.warnings.concat().contains("stop the other daemon"))
     })
@@ -135,7 +135,7 @@ fn requests_eviction_and_inherit_work_through_dnat() -> Result<()> {
     node.publish(80, &inside.guest, false)?;
     let keys =
         format!("shed = 'requests'\naction = 'reset'\ninherit = true\nevict = ['P3']\n{signals}");
-    let daemon = Daemon::start(&node.pair.server, &config(&keys)?, &[])?;
+    let daemon = Daemon::start(&node.pair.server, &config(&keys), &[])?;
     let listener = inside.guest.host.enter(|| server::listen(PORT))?;
     wait_for_replicas(&daemon, 1)?;
     daemon.wait_until("it is located", secs(10), |it| {

@@ -26,12 +26,12 @@ pub const CAPACITY: f64 = 200.0;
 pub const CALM: Duration = secs(3);
 
 /// The shipped example, for the cgroups of this module, with more keys.
-pub fn config(keys: &str) -> Result<String> {
-    let example = fs::read_to_string(crate::source("shedder-user/dist/examples/containers.toml"))?;
+pub fn config(keys: &str) -> String {
+    let example = include_str!("../../shedder-user/dist/examples/containers.toml");
     let glob = Cgroup::name_for("docker-*.scope");
     let changes =
         [("shop.slice/docker-*.scope", &*glob), ("10.0.0.0/8", "0.0.0.0/0"), ("[80,", "[8080,")];
-    Ok(changes.iter().fold(example, |text, (from, to)| text.replace(from, to)) + keys)
+    changes.iter().fold(example.to_owned(), |text, (from, to)| text.replace(from, to)) + keys
 }
 
 /// The replica's name of a guest in a cgroup of [`purpose`].
@@ -112,7 +112,7 @@ pub fn overload(spike: Duration, seed: u64) -> Result<Vec<(Records, u64)>> {
         .iter()
         .zip(9000..)
         .try_for_each(|(it, port)| node.publish(port, &it.guest, false))?;
-    let daemon = Daemon::start(&node.pair.server, &config("")?, &[])?;
+    let daemon = Daemon::start(&node.pair.server, &config(""), &[])?;
     wait_for_replicas(&daemon, 3)?;
     let offer = |port: u16, load: f64| {
         let phases = [(CALM, mix(CAPACITY, 0.7)), (spike, mix(CAPACITY, load))];
@@ -141,11 +141,8 @@ pub fn overload(spike: Duration, seed: u64) -> Result<Vec<(Records, u64)>> {
 /// how long each batch took to be protected.
 pub fn churn(count: usize, batch: usize) -> Result<Vec<Duration>> {
     let node = Node::new()?;
-    let daemon = Daemon::start(
-        &node.pair.server,
-        &config(&NO_SIGNALS.replace("queue = false, ", ""))?,
-        &[],
-    )?;
+    let daemon =
+        Daemon::start(&node.pair.server, &config(&NO_SIGNALS.replace("queue = false, ", "")), &[])?;
     let series =
         |host: &Host| host.sh("curl -s 127.0.0.1:9473/metrics").map(|page| page.lines().count());
     // The end of a veth goes only with the last hold on the namespace of the other.

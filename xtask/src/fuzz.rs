@@ -61,7 +61,7 @@ impl Fuzz {
                 [format!("-max_total_time={}", self.seconds), format!("-seed={}", self.seed)];
             let mut command = Command::new(&fuzzer);
             command.env("SHEDDER_FUZZ", &target).arg(&corpus).args(limits);
-            command.args(["-verbosity=0", "-print_final_stats=1", "-timeout=20"]);
+            command.args(["-verbosity=0", "-print_funcs=0", "-print_final_stats=1", "-timeout=20"]);
             run(command.arg(format!("-artifact_prefix={}-", corpus.display())))?;
         }
         Ok(())

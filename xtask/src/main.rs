@@ -44,6 +44,9 @@ enum Task {
     Vm {
         #[arg(default_values = ["6.1", "6.12"])]
         series: Vec<String>,
+        /// Only a test or two for each program
+        #[arg(long)]
+        quick: bool,
     },
     /// Install the chart and the image on a real kubelet under QEMU, and shed on an annotated pod
     Cluster {
@@ -88,12 +91,12 @@ fn main() -> Result<()> {
         }
         Task::Test { filter } => test(filter.as_deref()),
         Task::Lint => lint(),
-        Task::Vm { series } => {
+        Task::Vm { series, quick } => {
             setup::tools(setup::VM_TOOLS)?;
             let (tests, _) = build_tests()?;
             series
                 .iter()
-                .try_for_each(|series| vm::test(series, &tests, &Profile::Test.directory()))
+                .try_for_each(|series| vm::test(series, &tests, &Profile::Test.directory(), quick))
         }
         Task::Package => {
             setup::tools(&[("dpkg-deb", "dpkg")])?;

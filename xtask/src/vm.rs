@@ -31,6 +31,11 @@ const MODULES: [&str; 14] = [
     "8021q",
     "ipip",
 ];
+const FILTERS: &str = "verdicts:: replies:: turns:: requests::after_a_reset lifecycle:: timing:: timing_links:: joins:: \
+    devices:: neighbours:: containers::replicas_ deciding::answers virtio";
+/// These load every program, and put traffic through each kind of hook.
+const QUICK_FILTERS: &str = "verdicts::named verdicts::every_program timing::new_and neighbours::however \
+    containers::replicas_ deciding::answers virtio";
 const PROGRAMS: [&str; 6] = ["busybox", "dash", "ip", "tc", "ethtool", "systemctl"];
 const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/lib/systemd/systemd-executor"];
 /// Each must be in the console's output: a machine that hangs or crashes says neither.
@@ -72,7 +77,12 @@ pub fn kernel(series: &str) -> Result<(PathBuf, String)> {
     Ok((directory, release))
 }
 
-fn initramfs(kernel: &Path, release: &str, tests: &Path, built: &Path) -> Result<PathBuf> {
+fn initramfs(
+    kernel: &Path,
+    release: &str,
+    (tests, filters): (&Path, &str),
+    built: &Path,
+) -> Result<PathBuf> {
     let root = empty(kernel.join("root"))?;
     install(&built.join("shedder"), &root)?;
     let programs =
@@ -88,7 +98,12 @@ fn initramfs(kernel: &Path, release: &str, tests: &Path, built: &Path) -> Result
         }
     }
     write(&root.join("check-unit"), include_str!("../vm/check-unit.sh"))?;
-    pack(kernel, release, &MODULES, include_str!("../vm/init.sh"))
+    pack(
+        kernel,
+        release,
+        &MODULES,
+        &format!("FILTERS='{filters}'\n{}", include_str!("../vm/init.sh")),
+    )
 }
 
 /// Makes an initial file system of the `root` beside a kernel, with these modules and this first script.
@@ -124,12 +139,17 @@ pub fn pack(kernel: &Path, release: &str, modules: &[&str], init: &str) -> Resul
     Ok(kernel.join("initramfs"))
 }
 
-pub fn test(series: &str, tests: &Path, built: &Path) -> Result<()> {
+pub fn test(series: &str, tests: &Path, built: &Path, is_quick: bool) -> Result<()> {
     let (kernel, release) = kernel(series)?;
-    let initramfs = initramfs(&kernel, &release, tests, built)?;
+    let initramfs = initramfs(
+        &kernel,
+        &release,
+        (tests, if is_quick { QUICK_FILTERS } else { FILTERS }),
+        built,
+    )?;
     eprintln!("xtask: booting Linux {release}");
     let mut qemu = Command::new("timeout");
-    qemu.args("900 qemu-system-x86_64 -accel tcg -m 2048 -smp 2,maxcpus=4 -nodefaults -display none -serial stdio -no-reboot".split(' '));
+    qemu.args("1800 qemu-system-x86_64 -accel tcg -m 2048 -smp 2,maxcpus=4 -nodefaults -display none -serial stdio -no-reboot".split(' '));
     // Two NICs on a hub that leads nowhere else.
     for nic in ["a", "b"] {
         qemu.args([

@@ -1,6 +1,6 @@
 # Runs the tests, then hands over to systemd to try the unit.
 status=0
-for filter in verdicts:: replies:: turns:: requests::after_a_reset lifecycle:: timing:: timing_links:: joins:: devices:: neighbours:: containers::replicas_ deciding::answers virtio; do
+for filter in $FILTERS; do
   # These take tools or files that are not here, or frames that only a later kernel can split.
   CI=true SHEDDER_IN_VM=1 tests --color never --skip captured_frames --skip xdp_filter --skip across_fragments "$filter" || status=1
 done

@@ -59,7 +59,12 @@ pub(super) fn after_quota(
     let Some(group) = source.group() else { return claimed };
     let Some(state) = maps.group_shared(group) else { return claimed };
     let tier = quota::charge(&rules.quotas[group.index()], state, now, claimed);
-    maps.count_group(group, |counters| counters.attempts[claimed.index()][tier.index()] += 1);
+    maps.count_group(group, |counters| {
+        // Masked where it is used: Linux 6.1 forgets the range of a byte that has been on the stack.
+        let Some(zero) = maps.settings().map(|settings| settings.zero as usize) else { return };
+        counters.attempts.as_flattened_mut()
+            [(claimed.index() << 2 | tier.index()).wrapping_add(zero) & 15] += 1;
+    });
     tier
 }
 

@@ -98,7 +98,7 @@ pub fn answer(maps: &impl Maps, question: &Question) -> Option<Answer> {
     let service = ServiceId::from_bits(question.service.into());
     let (source, claims) = (rules.source(question.source, service)?, question.claims());
     let zero = maps.settings()?.zero;
-    let claimed = Tier::from_bits(claims.tier(source.rule()) as u64 ^ zero);
+    let claimed = Tier::from_bits(zero.wrapping_add(claims.tier(source.rule()) as u64));
     let tier = match source.is_exempt() {
         true => Tier::P0,
         false => match after_quota(maps, rules, source, claimed, now) {
@@ -106,7 +106,7 @@ pub fn answer(maps: &impl Maps, question: &Question) -> Option<Answer> {
             tier => tier,
         },
     };
-    let tier = Tier::from_bits(tier as u64 ^ zero);
+    let tier = Tier::from_bits(zero.wrapping_add(tier as u64));
     let (gate, shared) = (maps.gate(service)?, maps.shared(service)?);
     let allowance = gate.meter.allowance(tier, claims.is_retry && claimed == Tier::P3);
     let is_admitted =
