@@ -77,7 +77,7 @@ fn every_program_is_well_within_the_verifiers_limit() -> Result<()> {
     program.load_timing()?;
     let counts = program.verified_instructions();
     println!("verified, of {VERIFIER_LIMIT}: {counts:?}");
-    assert!(counts.len() == 6 && counts.iter().all(|(_, count)| *count < VERIFIER_LIMIT / 2));
+    assert!(counts.len() == 7 && counts.iter().all(|(_, count)| *count < VERIFIER_LIMIT / 2));
     Ok(())
 }
 

@@ -35,6 +35,9 @@ enum Task {
     Test {
         /// Only the tests whose name contains this
         filter: Option<String>,
+        /// Only build them
+        #[arg(long)]
+        no_run: bool,
     },
     /// Check formatting, and run clippy with warnings denied, on the BPF crate too
     Lint,
@@ -89,7 +92,8 @@ fn main() -> Result<()> {
             run(cargo("build").args(binaries).args(Profile::Demo.flag()))?;
             hand_over(as_root(Profile::Demo.directory().join("shedder-lab"))?.arg("demo"))
         }
-        Task::Test { filter } => test(filter.as_deref()),
+        Task::Test { no_run: true, .. } => build_tests().map(drop),
+        Task::Test { filter, .. } => test(filter.as_deref()),
         Task::Lint => lint(),
         Task::Vm { series, quick } => {
             setup::tools(setup::VM_TOOLS)?;

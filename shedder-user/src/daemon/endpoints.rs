@@ -63,7 +63,7 @@ impl Endpoints {
             Err(error) => log::error!("cannot start the thread that answers proxies: {error}"),
         };
         // A late answer admits its request, and an overload may leave ordinary threads no CPU.
-        let thread = spawn("decide", kept, || _ = priority::raise(), serve)?;
+        let thread = spawn("decide", kept, priority::raise_for_batches, serve)?;
         Ok(Self { judge: Arc::new(judge), served: Vec::new(), lists, thread })
     }
 

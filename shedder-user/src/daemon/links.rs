@@ -100,7 +100,9 @@ impl Links {
     /// Attaches again wherever a link has been lost. Returns whether any link changed.
     pub fn repair(&mut self, program: &Program, changed: bool) -> bool {
         let index = |link: &Result<Link, String>| link.as_ref().ok().and_then(Link::interface);
-        if !changed && self.links.values().all(|link| index(link).is_some()) {
+        if (!changed || self.links.is_empty())
+            && self.links.values().all(|link| index(link).is_some())
+        {
             return false;
         }
         let Ok(present) = interface::list() else { return false };

@@ -24,6 +24,12 @@ use crate::{
 
 /// Runs until SIGINT or SIGTERM.
 pub fn run(options: Options, config: Config) -> Result<()> {
+    // Each plan compiles megabytes of rules, which glibc would otherwise learn to keep in its heap.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointer.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10)
+    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(serve(options, config))
 }

@@ -56,7 +56,11 @@ impl TimedLinks {
         let is_broken = |link: &Result<TimingLink, _>| link.as_ref().is_ok_and(|it| !it.is_whole());
         let broken = self.links.extract_if(.., |_, link| is_broken(link)).count();
         self.has_news |= broken > 0;
-        if !changed && broken == 0 {
+        // On a node, every pod's veth is an event and lengthens the list.
+        let is_unused = self.links.is_empty()
+            && !self.has_observed_ports
+            && admitting.attached().next().is_none();
+        if is_unused || !changed && broken == 0 {
             return;
         }
         let Ok(present) = interface::list() else { return };

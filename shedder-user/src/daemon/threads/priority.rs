@@ -10,16 +10,25 @@ pub fn raise() -> bool {
     rustix::process::setpriority_process(None, -20).is_ok()
 }
 
-/// Goes ahead of every ordinary thread, for work that is bounded.
-pub fn make_real_time() {
+/// Likewise, but a wake-up does not interrupt whoever runs. A proxy on the same CPU can then ask
+/// many questions in a row, which halves their cost.
+pub fn raise_for_batches() {
+    set_policy(libc::SCHED_BATCH, 0);
+    raise();
+}
+
+fn set_policy(policy: i32, priority: i32) -> bool {
     // SAFETY: `sched_param` is plain data, for which zeroes are valid.
     let mut parameters: libc::sched_param = unsafe { std::mem::zeroed() };
-    parameters.sched_priority = 1;
+    parameters.sched_priority = priority;
     // SAFETY: the handle is the calling thread's, and the parameters outlive the call.
-    let failure =
-        unsafe { libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_FIFO, &parameters) };
+    unsafe { libc::pthread_setschedparam(libc::pthread_self(), policy, &parameters) == 0 }
+}
+
+/// Goes ahead of every ordinary thread, for work that is bounded.
+pub fn make_real_time() {
     // Real time is not to be had in a cgroup without a real-time budget.
-    if failure != 0 && !raise() {
+    if !set_policy(libc::SCHED_FIFO, 1) && !raise() {
         log::warn!(
             "the control thread may be late on a busy host: raising its priority needs CAP_SYS_NICE"
         );

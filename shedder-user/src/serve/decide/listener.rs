@@ -42,7 +42,7 @@ impl Listener {
     /// The id of the group that may connect.
     pub fn group_of(decide: &Decide) -> Result<u32> {
         let Some(name) = &decide.group else { return Ok(getegid().as_raw()) };
-        let id = Group::from_name(name)?.map(|group| group.gid.as_raw()).or(name.parse().ok());
+        let id = name.parse().ok().or_else(|| Some(Group::from_name(name).ok()??.gid.as_raw()));
         Ok(id.ok_or_else(|| {
             ConfigError(format!(
                 "there is no group {name:?}; give `group` the one that the proxy's workers run in"
