@@ -178,13 +178,14 @@ fn no_request_fails_whatever_becomes_of_the_daemon() -> Result<()> {
             until("it is asked again", "tier=P3|")
         };
         thread::scope(|scope| {
-            let client = || {
+            let is_over = &is_over;
+            let client = move || {
                 (0..20_000)
                     .take_while(|_| !is_over.load(Relaxed))
                     .map(|_| forged())
                     .collect::<Result<Vec<_>>>()
             };
-            let clients = [(); 2].map(|()| scope.spawn(move || client()));
+            let clients = [(); 2].map(|()| scope.spawn(client));
             let outcome = upset();
             is_over.store(true, Relaxed);
             for client in clients {

@@ -50,6 +50,9 @@ enum Task {
         /// Only a test or two for each program
         #[arg(long)]
         quick: bool,
+        /// Only the tests whose name contains one of these words
+        #[arg(long, conflicts_with = "quick")]
+        only: Option<String>,
     },
     /// Install the chart and the image on a real kubelet under QEMU, and shed on an annotated pod
     Cluster {
@@ -95,12 +98,14 @@ fn main() -> Result<()> {
         Task::Test { no_run: true, .. } => build_tests().map(drop),
         Task::Test { filter, .. } => test(filter.as_deref()),
         Task::Lint => lint(),
-        Task::Vm { series, quick } => {
+        Task::Vm { series, quick, only } => {
+            let filters =
+                only.as_deref().unwrap_or(if quick { vm::QUICK_FILTERS } else { vm::FILTERS });
             setup::tools(setup::VM_TOOLS)?;
             let (tests, _) = build_tests()?;
-            series
-                .iter()
-                .try_for_each(|series| vm::test(series, &tests, &Profile::Test.directory(), quick))
+            series.iter().try_for_each(|series| {
+                vm::test(series, &tests, &Profile::Test.directory(), filters)
+            })
         }
         Task::Package => {
             setup::tools(&[("dpkg-deb", "dpkg")])?;

@@ -31,10 +31,10 @@ const MODULES: [&str; 14] = [
     "8021q",
     "ipip",
 ];
-const FILTERS: &str = "verdicts:: replies:: turns:: requests::after_a_reset lifecycle:: timing:: timing_links:: joins:: \
+pub const FILTERS: &str = "verdicts:: replies:: turns:: requests::after_a_reset lifecycle:: timing:: timing_links:: joins:: \
     devices:: neighbours:: containers::replicas_ deciding::answers virtio";
 /// These load every program, and put traffic through each kind of hook.
-const QUICK_FILTERS: &str = "verdicts::named verdicts::every_program timing::new_and neighbours::however \
+pub const QUICK_FILTERS: &str = "verdicts::named verdicts::every_program timing::new_and neighbours::however \
     containers::replicas_ deciding::answers virtio";
 const PROGRAMS: [&str; 6] = ["busybox", "dash", "ip", "tc", "ethtool", "systemctl"];
 const SYSTEMD: [&str; 2] = ["/lib/systemd/systemd", "/lib/systemd/systemd-executor"];
@@ -139,14 +139,9 @@ pub fn pack(kernel: &Path, release: &str, modules: &[&str], init: &str) -> Resul
     Ok(kernel.join("initramfs"))
 }
 
-pub fn test(series: &str, tests: &Path, built: &Path, is_quick: bool) -> Result<()> {
+pub fn test(series: &str, tests: &Path, built: &Path, filters: &str) -> Result<()> {
     let (kernel, release) = kernel(series)?;
-    let initramfs = initramfs(
-        &kernel,
-        &release,
-        (tests, if is_quick { QUICK_FILTERS } else { FILTERS }),
-        built,
-    )?;
+    let initramfs = initramfs(&kernel, &release, (tests, filters), built)?;
     eprintln!("xtask: booting Linux {release}");
     let mut qemu = Command::new("timeout");
     qemu.args("1800 qemu-system-x86_64 -accel tcg -m 2048 -smp 2,maxcpus=4 -nodefaults -display none -serial stdio -no-reboot".split(' '));

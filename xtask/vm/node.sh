@@ -1,5 +1,5 @@
 # Joins the cluster at 10.0.2.1 with the token on the kernel's command line, then obeys the console.
-mkdir -p /var/lib /var/log /etc/cni/net.d /etc/containerd
+mkdir -p /var/lib /var/log /var/run /etc/cni/net.d /etc/containerd
 mount -t tmpfs lib /var/lib
 mount --make-rshared /
 hostname node
@@ -38,6 +38,6 @@ kubelet --config /etc/kubelet.json --kubeconfig /etc/kubeconfig >/var/log/kubele
 stty -echo
 echo NODE IS UP
 while read -r line; do
-  sh -ec "$line" </dev/null
+  dash -ec "$line" </dev/null
   echo "STATUS $?"
 done

@@ -199,8 +199,8 @@ impl<P: Place> Maps for Kernel<P> {
     #[inline(always)]
     fn report(&self, sample: Sample) {
         // SAFETY: the helper takes no arguments.
-        let sample =
-            Sample { at: unsafe { bpf_ktime_get_ns() }, interface: self.device(), ..sample };
+        let at = unsafe { bpf_ktime_get_ns() };
+        let sample = Sample { at, interface: self.device(), ..sample };
         // The daemon drains the ring on every tick. If it is full, the sample is not worth a wait.
         let _ = maps::SAMPLES.output(sample, BPF_RB_NO_WAKEUP.into());
         if sample.kind == Sample::REFUSAL && level_enabled(Level::Debug) {

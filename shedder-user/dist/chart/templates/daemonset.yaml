@@ -46,6 +46,12 @@ spec:
             # The default profiles hide other containers' namespaces.
             appArmorProfile: { type: Unconfined }
             seLinuxOptions: { type: spc_t }
+          # On a slow or busy node, the kernel takes a while to verify the programs.
+          startupProbe:
+            exec: { command: [shedder, status] }
+            periodSeconds: 5
+            timeoutSeconds: 10
+            failureThreshold: 60
           # It answers only while the control thread does.
           readinessProbe:
             exec: { command: [shedder, status] }
@@ -53,7 +59,6 @@ spec:
             timeoutSeconds: 5
           livenessProbe:
             exec: { command: [shedder, status] }
-            initialDelaySeconds: 60
             periodSeconds: 30
             timeoutSeconds: 10
           resources: {{ .Values.resources | toJson }}
