@@ -72,7 +72,7 @@ fn cpu_load_moves_the_ladder_down_and_back() -> Result<()> {
     })?;
     assert_eq!(rig.tiers_connecting(), 4);
     assert_has(
-        &rig.daemon.log(),
+        &rig.daemon.service()?.decisions.into_iter().map(|it| it.message).collect::<String>(),
         &["shedding, keep-tier 0: cpu is ", "%, limit 100%", "admitting everything, keep-tier 3: "],
     );
     Ok(())

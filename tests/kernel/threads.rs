@@ -54,9 +54,9 @@ fn only_the_control_thread_is_real_time() -> Result<()> {
     let rig = Rig::new(&web(""), &[])?;
     let mut real_time = Vec::new();
     for (name, path) in threads(&rig.daemon)? {
-        // The forty-first field is the scheduling policy.
+        // The forty-first field is the scheduling policy, of which 1 and 2 are real time.
         let stat = fs::read_to_string(path.join("stat"))?;
-        real_time.extend((stat.split(' ').nth(40) != Some("0")).then_some(name));
+        real_time.extend(matches!(stat.split(' ').nth(40), Some("1" | "2")).then_some(name));
     }
     assert_eq!(real_time, ["tick"]);
     Ok(())
