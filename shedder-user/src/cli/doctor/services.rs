@@ -61,15 +61,12 @@ pub fn examine(findings: &mut Findings, config: Option<&Config>) -> Result<()> {
 
 fn health_checks(findings: &mut Findings, config: &Config, service: &Service) {
     // A source rule outranks the port's tier.
-    let lowered: Vec<_> = service
-        .rules
-        .iter()
-        .filter(|rule| rule.tier != Tier::P0)
-        .flat_map(|rule| &rule.sources)
-        .collect();
-    let by_port = match lowered.len() {
-        0 => "a P0 port".into(),
-        _ => format!("a P0 port, but not from a source that a rule lowers, like {}", lowered[0]),
+    let lowering = service.rules.iter().filter(|rule| rule.tier != Tier::P0);
+    let by_port = match lowering.flat_map(|rule| &rule.sources).next() {
+        None => "a P0 port".into(),
+        Some(source) => {
+            format!("a P0 port, but not from a source that a rule lowers, like {source}")
+        }
     };
     let ways = [
         (!config.exempt.is_empty(), "an exempt source"),

@@ -36,6 +36,13 @@ const LONGEST_SLEEP: Duration = Duration::from_nanos(LEASE / 8);
 
 const MEMORY_PERIOD: Duration = Duration::from_millis(250);
 
+/// Adds to a list that reports share, and drops the oldest beyond `most`.
+fn keep_last<T: Clone>(list: &mut Arc<VecDeque<T>>, most: usize, item: T) {
+    let list = Arc::make_mut(list);
+    list.drain(..list.len().saturating_sub(most - 1));
+    list.push_back(item);
+}
+
 struct Controlled {
     engine: Engine,
     overridden: Option<(Tier, Deadline)>,
@@ -70,9 +77,7 @@ impl Controlled {
         }
         if matches!(event, Event::Changed { .. }) {
             self.since = SystemTime::now();
-            let changes = Arc::make_mut(&mut self.changes);
-            changes.drain(..changes.len().saturating_sub(CHANGES_KEPT - 1));
-            changes.push_back((self.since, event));
+            keep_last(&mut self.changes, CHANGES_KEPT, (self.since, event));
         }
     }
 }
@@ -145,12 +150,6 @@ impl Punctuality {
     }
 }
 
-fn file(incidents: &mut Arc<VecDeque<Dated>>, ended: Dated) {
-    let incidents = Arc::make_mut(incidents);
-    incidents.drain(..incidents.len().saturating_sub(INCIDENTS_KEPT - 1));
-    incidents.push_back(ended);
-}
-
 pub struct Control {
     outlets: Outlets,
     services: PerService<Controlled>,
@@ -219,8 +218,9 @@ impl Control {
                 output.gate = output.gate.filter(|_| !self.held_open.contains(&slot.id));
                 for event in &output.events {
                     if let Event::Ended(episode) = event {
-                        file(
+                        keep_last(
                             &mut self.incidents,
+                            INCIDENTS_KEPT,
                             Dated {
                                 slot: slot.clone(),
                                 began: state.began,
@@ -267,8 +267,9 @@ impl Control {
                     .filter(|(old, _)| !plan.slots.iter().any(|new| new.is(old)))
                 {
                     if let Some(episode) = state.engine.summary(clock::now()).episode {
-                        file(
+                        keep_last(
                             &mut self.incidents,
+                            INCIDENTS_KEPT,
                             Dated { slot: slot.clone(), began: state.began, episode },
                         );
                     }
