@@ -121,7 +121,7 @@ impl Observer {
             }
         }
         self.requests.catch_up(now);
-        let (mut observations, count) = (Vec::new(), self.services.0.len());
+        let (mut counted, count) = (Vec::new(), self.services.0.len());
         for (slot, state) in &mut self.services.0 {
             // Datagrams and questions give no sample to be woken by.
             let is_asked = slot.service.decide.is_some();
@@ -151,12 +151,18 @@ impl Observer {
             let refused_turns =
                 turns.iter().flat_map(|it| it.tiers).map(|it| it.shed + it.would_shed);
             state.shed_sources.apportion(refused.chain(refused_turns).sum());
+            counted.push((&*slot, state, counters, turns));
+        }
+        // Services share a listing of the queues. Were it older than their counters, what arrived
+        // in between would seem to have been served.
+        let mut observations = Vec::new();
+        for (slot, state, counters, turns) in counted {
             let seen = state.watcher.observe(now, &slot.service, counters, &mut self.tables);
             let requests = Some(self.requests.take(slot));
             let seen = Observation { requests, turns, ..seen };
             observations.push((
                 slot.clone(),
-                if is_asked { questions::as_connections(seen) } else { seen },
+                if slot.service.decide.is_some() { questions::as_connections(seen) } else { seen },
             ));
         }
         Round { at: now, observations }

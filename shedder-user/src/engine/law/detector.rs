@@ -35,6 +35,8 @@ pub(super) struct Detector {
     pub silence: Seconds,
     /// The time since the timed requests showed a stall, if that is short.
     since_stall: Option<Seconds>,
+    /// Work that the backlog showed before the counters did, which are read first.
+    uncounted: f64,
 }
 
 impl Detector {
@@ -43,7 +45,10 @@ impl Detector {
         let (seconds, work) = (traffic.elapsed, traffic.work);
         let progress = strain.progress.unwrap_or_default();
         let departed = work.arrived + work.later - growth - progress.failed;
-        let served = strain.progress.map_or(departed, |progress| progress.served_late);
+        // When the counters catch up, it looks as if that work had come and been served.
+        let truly_departed = (departed - self.uncounted).max(0.0);
+        self.uncounted = (self.uncounted - departed).clamp(0.0, strain.backlog.len.max(0.0));
+        let served = strain.progress.map_or(truly_departed, |progress| progress.served_late);
         let bypassed = (work.arrived + work.later) * (1.0 - strain.share());
         self.history.add(Totals {
             seconds,

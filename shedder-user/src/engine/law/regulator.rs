@@ -169,6 +169,24 @@ mod tests {
         (wait, [rate, lowest])
     }
 
+    #[test]
+    fn a_queue_read_later_than_the_counters_shows_no_work_by_a_stalled_server() {
+        let (mut regulator, mut traffic) = (Regulator::default(), Traffic::default());
+        let mut counters = ServiceCounters::default();
+        for step in 0..300_u32 {
+            // Every two seconds the observer is held up between the two, while twenty more arrive.
+            let arrived = 2 * step + 20 * (step / 100);
+            let len = f64::from(arrived + if step % 100 == 99 { 20 } else { 0 });
+            counters.tiers[3].admitted = arrived.into();
+            let now = TICK * (step + 10 * (step / 100));
+            traffic.observe(now, &counters, Default::default(), false);
+            let (backlog, wait) = (Backlog { len, room: None, counted: true }, now.as_secs_f64());
+            let strain = Strain::of(wait / 0.02, backlog, Aim::Wait(0.01), wait);
+            assert!(regulator.step(&traffic, &strain, true).is_none(), "step {step}");
+            assert!(step < 20 || regulator.detector.is_stalled(&traffic), "step {step}");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::engine::seeded())]
 
