@@ -87,13 +87,14 @@ pub fn service(
     flags: &Source,
 ) -> Result<Service, ConfigError> {
     let (ports, config) = (ports(ports_text)?, cleaned(CONFIG, config)?);
+    let place = |found: Problem| found.or_lookalike(config).locate(Some(Path::new(CONFIG)), config);
     let locate = |found: Problem| {
         let span = found.span.map(|span| span.start.saturating_sub(PREAMBLE.len())..span.end);
-        Problem { span, ..found }.locate(Some(Path::new(CONFIG)), config)
+        place(Problem { span, ..found })
     };
     // Alone, its faults of syntax have their own places.
     let syntax = toml::from_str::<serde::de::IgnoredAny>(config).map_err(Problem::from);
-    syntax.map_err(|found| found.locate(Some(Path::new(CONFIG)), config))?;
+    syntax.map_err(place)?;
     let file = file::Service { ports, ..settings(config).map_err(locate)? };
     conflict::ports(&file, &[])
         .map_err(|found| ConfigError(format!("{PORTS}: {}", found.message)))?;
@@ -154,6 +155,7 @@ mod tests {
             ),
             ("80", "\nlaw = 'lader'", "line 2, column 7: \"lader\""),
             ("80", "\nlaw = ", "shedder/config, line 2"),
+            ("80", "law = \u{201c}ladder\u{201d}", "line 1, column 7: this is a curly quote"),
             ("80", &"#".repeat(5000), "limit of 4096 bytes"),
             ("80", &many, "limit of 32 prefixes"),
             ("80", "observe-ports = ['1-999']", "limit of 16"),
