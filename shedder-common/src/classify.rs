@@ -34,6 +34,14 @@ pub fn classify(rules: &Rules, port: Port, source: Source, dscp: Dscp) -> (Tier,
     }
 }
 
+/// Whether a source rule or a mark gave the tier. A port's says nothing of the requests to come.
+/// `marking` is a [`Marking`] as a number, as the verifier needs it.
+#[inline(always)]
+pub fn has_own_tier(source: Source, marking: usize) -> bool {
+    const MARKED: usize = 1 << Marking::Trusted as usize | 1 << Marking::Lowered as usize;
+    source.rule().is_some() | (MARKED >> (marking % 8) & 1 != 0)
+}
+
 /// The tier of a connection that the table of verdicts does not have.
 #[inline(always)]
 pub(crate) fn presumed_tier(rules: &Rules, port: Port, source: Source, dscp: Dscp) -> Tier {

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     Tier,
     bucket::sample_is_due,
-    classify::{Marking, classify},
+    classify::{Marking, classify, has_own_tier},
     counters::{ServiceCounters, TierCounters},
     flow::{Flow, FlowHash, Seen, Trace},
     maps::{Maps, Nanos, Sample, Settings},
@@ -40,15 +40,6 @@ struct Attempt<'a> {
     retry: bool,
     /// A [`Marking`], as a number.
     marking: usize,
-}
-
-impl Attempt<'_> {
-    /// Whether a source rule or a mark gave the tier. A port's says nothing of the requests to come.
-    #[inline(always)]
-    fn has_own_tier(&self) -> bool {
-        const MARKED: usize = 1 << Marking::Trusted as usize | 1 << Marking::Lowered as usize;
-        self.retry | self.source.rule().is_some() | (MARKED >> (self.marking % 8) & 1 != 0)
-    }
 }
 
 /// Decides on what may be a new connection.
@@ -127,7 +118,8 @@ fn judge(
     let allowance = gate.meter.allowance(tier, retry && first == Tier::P3);
     let address = || Some(frame.packet(headers)?.tuple.source);
     let is_admitted = if rules.service(service).is_asked() {
-        !attempt.has_own_tier() || gate.keep_tier(now).is_none_or(|keep| tier <= keep)
+        !(retry | has_own_tier(source, marking))
+            || gate.keep_tier(now).is_none_or(|keep| tier <= keep)
     } else if has_token(maps, (service, gate), (now, tier), allowance, address)? {
         gate.charge_attempts(&shared.bucket, now, tier, attempts_in(frame, port));
         true

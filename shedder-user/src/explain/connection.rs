@@ -2,7 +2,7 @@
 
 use shedder_common::{
     Dscp, Tier,
-    classify::{Marking, classify},
+    classify::{Marking, classify, has_own_tier},
     packet::Address,
     rules::{Action, Protocol, Zone},
 };
@@ -90,9 +90,7 @@ pub fn explain(config: &Config, question: &Question) -> Result<Explanation, Conf
         steps.push(format!("its later requests need a token too; a refused one is {fate}"));
     }
     if service.decide.is_some() {
-        let is_own =
-            source.rule().is_some() || matches!(marking, Marking::Trusted | Marking::Lowered);
-        if !is_own {
+        if !has_own_tier(source, marking as usize) {
             return request::explain(
                 config,
                 (service, spec.tier),

@@ -50,6 +50,10 @@ impl Adaptive {
         }
     }
 
+    pub(super) fn measured(&self) -> Option<(PerSecond, Seconds)> {
+        self.ceiling.measured.map(|it| (it.capacity, it.age))
+    }
+
     pub(in crate::engine) fn remember(&self, learnt: &mut Learnt) {
         (learnt.held_signal, learnt.held_throughput) = self.held.unwrap_or_default();
         if let Some(Measured { capacity, age, response_time }) = self.ceiling.measured {

@@ -26,9 +26,10 @@ impl Law {
 
     /// The capacity in work as it was last measured, and how long ago.
     pub fn measured(&self) -> Option<(f64, f64)> {
-        let mut learnt = Learnt::default();
-        self.remember(&mut learnt);
-        (learnt.capacity > 0.0).then_some((learnt.capacity, learnt.capacity_age))
+        match self {
+            Self::Adaptive(adaptive) => adaptive.measured(),
+            Self::Ladder(_) => None,
+        }
     }
 
     pub(in crate::engine) fn resume(&mut self, learnt: &Learnt) {
