@@ -55,7 +55,8 @@ pub fn admits(
 
     let usual = level.get().max(1);
     let lead = u64::from(gate.meter.quiet_lead_ns) * usual.saturating_sub(used) / usual;
-    let is_admitted = gate.admits(&shared.bucket, now, tier, allowance.saturating_add(lead as u32));
+    let is_admitted =
+        gate.admits(&shared.bucket, now, tier, allowance.saturating_add(lead as u32).into());
     if is_admitted {
         for (cell, count) in cells.into_iter().zip(counts) {
             cell.set(count.max(used + ONE) << 32 | now >> STAMP_SHIFT & STAMP_MASK);

@@ -226,19 +226,15 @@ impl Trace {
         self.0.set(Self::stamp(now));
     }
 
-    /// False only if no such flow still holds its slot against refused ones.
+    /// False only if no such flow still holds its slot against refused ones. An old trace is wiped
+    /// as it is found, or it would seem fresh again whenever the stamps wrap.
     #[inline(always)]
-    pub(crate) fn is_fresh(&self, now: Nanos) -> bool {
+    pub(crate) fn is_left(&self, now: Nanos) -> bool {
         let left = self.0.get();
-        if left == 0 {
-            return false;
-        }
-        let is_fresh = Self::stamp(now).wrapping_sub(left) & 0x7f <= Self::UNITS;
-        if !is_fresh {
-            // Or it would seem fresh again whenever the stamps wrap.
+        if left != 0 && Self::stamp(now).wrapping_sub(left) & 0x7f > Self::UNITS {
             self.0.set(0);
         }
-        is_fresh
+        left != 0
     }
 }
 
@@ -288,14 +284,14 @@ mod tests {
         }
 
         #[test]
-        fn a_trace_is_fresh_for_as_long_as_a_handshake_is_safe(
+        fn a_trace_stays_for_as_long_as_a_handshake_is_safe(
             now in 0..u64::MAX / 2, within in 0..=4 * SECOND, past in 5 * SECOND..60 * SECOND,
         ) {
             let trace = Trace::default();
-            prop_assert!(!trace.is_fresh(now));
+            prop_assert!(!trace.is_left(now));
             trace.leave(now);
-            prop_assert!(trace.is_fresh(now + within));
-            prop_assert!(!trace.is_fresh(now + past));
+            prop_assert!(trace.is_left(now + within) && trace.is_left(now + past));
+            prop_assert!(!trace.is_left(now + past));
         }
 
         #[test]

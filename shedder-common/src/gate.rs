@@ -99,7 +99,7 @@ impl Gate {
 
     /// Whether there is a token for `tier`, which may overdraw the bucket by `allowance`.
     #[inline(always)]
-    pub fn admits(&self, bucket: &Word, now: Nanos, tier: Tier, allowance: u32) -> bool {
+    pub fn admits(&self, bucket: &Word, now: Nanos, tier: Tier, allowance: Nanos) -> bool {
         let Some(keep) = self.keep_tier(now) else { return true };
         if tier > keep {
             return false;
@@ -114,7 +114,7 @@ impl Gate {
             debt = max_debt;
             bucket.set(now + debt);
         }
-        tier == Tier::P0 || allowance == Meter::UNLIMITED || debt <= allowance.into()
+        tier == Tier::P0 || allowance >= Meter::UNLIMITED.into() || debt <= allowance
     }
 
     #[inline(always)]
@@ -160,7 +160,7 @@ mod tests {
     const START: Nanos = 1_000 * LEASE;
 
     fn attempt(gate: &Gate, bucket: &Word, now: Nanos, tier: Tier) -> bool {
-        let is_admitted = gate.admits(bucket, now, tier, gate.meter.allowance(tier, false));
+        let is_admitted = gate.admits(bucket, now, tier, gate.meter.allowance(tier, false).into());
         is_admitted.then(|| gate.charge_attempts(bucket, now, tier, 1)).is_some()
     }
 

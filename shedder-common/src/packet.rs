@@ -301,14 +301,16 @@ impl Packet {
     #[inline(always)]
     pub fn read(frame: &(impl Frame + ?Sized), headers: &Headers) -> Option<Self> {
         let offset = headers.network.offset;
+        // The length comes first, since its check may be a call that all else would be kept across.
         let (source, destination, class, end) = if headers.network.v6 {
             let ip = frame.bytes::<40>(offset)?;
+            let end = reached(frame, offset + 40 + usize::from(be16(ip, 4)))?;
             let source = Address { high: be64(ip, 8), low: be64(ip, 16) };
             let destination = Address { high: be64(ip, 24), low: be64(ip, 32) };
-            (source, destination, (be16(ip, 0) >> 4) as u8, offset + 40 + usize::from(be16(ip, 4)))
+            (source, destination, (be16(ip, 0) >> 4) as u8, end)
         } else {
             let ip = frame.bytes::<20>(offset)?;
-            let end = offset + usize::from(be16(ip, 2));
+            let end = reached(frame, offset + usize::from(be16(ip, 2)))?;
             (Address::v4(be32(ip, 12)), Address::v4(be32(ip, 16)), ip[1], end)
         };
         let (ports, flags, seq, ack, header_len) = if headers.tcp {
@@ -321,7 +323,7 @@ impl Packet {
             (be32(frame.bytes::<8>(headers.transport)?, 0), 0, 0, 0, 8)
         };
         let payload_len = end.checked_sub(headers.transport + usize::from(header_len))? as u16;
-        frame.reaches(end).then_some(Self {
+        Some(Self {
             tuple: Tuple { source, destination, ports: ports.into() },
             dscp: Dscp::from_traffic_class(class),
             flags,
@@ -344,6 +346,11 @@ impl Packet {
         }
         frame.bytes(headers.transport + usize::from(self.header_len & 0x3c))
     }
+}
+
+#[inline(always)]
+fn reached(frame: &(impl Frame + ?Sized), end: usize) -> Option<usize> {
+    frame.reaches(end).then_some(end)
 }
 
 #[inline(always)]

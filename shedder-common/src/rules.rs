@@ -246,7 +246,9 @@ pub struct Service {
     /// Nonzero if the daemon needs the tier of open connections.
     pub evicts: u8,
     /// Nonzero if a proxy asks about each request, and connections need no token.
-    pub decides: u16,
+    pub decides: u8,
+    /// A bit for each tier whose connections need a token, and are dropped without one.
+    pub dropped: u8,
     pub retry_after_secs: u16,
     /// How long a turn may be held. Zero if only connections are shed.
     pub max_hold_millis: u32,
@@ -261,6 +263,11 @@ impl Service {
     #[inline(always)]
     pub const fn sheds_requests(&self) -> bool {
         self.max_hold_millis != 0
+    }
+
+    #[inline(always)]
+    pub const fn simply_drops(&self, tier: Tier) -> bool {
+        self.dropped >> tier as u8 & 1 != 0
     }
 
     pub fn pack_actions(actions: [Action; 4]) -> u8 {
@@ -314,7 +321,7 @@ impl Rules {
         let [of_udp, of_tcp] = self.ports_in(zone);
         let table = if tcp { of_tcp } else { of_udp };
         let answer = self.search(table[usize::from(port)], destination);
-        (answer != 0).then_some(Port(answer))
+        (answer != 0).then_some(Port(answer as u16))
     }
 
     /// Whether a TCP port is protected on any address.
@@ -349,7 +356,7 @@ impl Rules {
         let [v4, v6] = &self.source_tree;
         let entrance = if address.is_v4() { v4.link(address.low) } else { v6.link(address.high) };
         let class = self.search(entrance, address);
-        self.sources.get(crate::opaque(class.into()))?.get(service.index()).copied()
+        self.sources.get(crate::opaque(class))?.get(service.index()).copied()
     }
 
     #[inline(always)]
@@ -365,8 +372,9 @@ impl Rules {
     /// Children are stored rather than computed so that the verifier sees one state per level
     /// instead of one per leaf. Zero if the tree is too deep, which a compiled one is not.
     #[inline(always)]
-    fn search(&self, root: Link, address: Address) -> u16 {
-        let (mut link, mut depth) = (usize::from(root.0), 0);
+    fn search(&self, root: Link, address: Address) -> usize {
+        // Seen as 16 bits, it would be sign-extended for each test.
+        let (mut link, mut depth) = (crate::opaque(root.0.into()), 0);
         while link >= usize::from(Link::NODE) {
             if depth == MAX_DEPTH {
                 return 0;
@@ -377,6 +385,6 @@ impl Rules {
             link = usize::from(if is_below { node.below.0 } else { node.at_or_above.0 });
             depth += 1;
         }
-        link as u16
+        link
     }
 }

@@ -90,7 +90,7 @@ pub(super) fn has_token(
     source: impl FnOnce() -> Option<Address>,
 ) -> Option<bool> {
     if gate.meter.quiet_lead_ns == 0 || allowance == Meter::UNLIMITED {
-        return Some(gate.admits(&maps.shared(service)?.bucket, now, tier, allowance));
+        return Some(gate.admits(&maps.shared(service)?.bucket, now, tier, allowance.into()));
     }
     Some(maps.admits_fairly(service, tier, allowance, fair::source_of(source()?)))
 }

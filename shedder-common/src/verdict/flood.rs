@@ -14,8 +14,7 @@ use crate::{
     classify::classify,
     flow::Trace,
     maps::{FLOW_SLOTS, Maps, Nanos},
-    packet::Packet,
-    rules::Action,
+    packet::{Frame, Headers},
 };
 
 /// Each CPU may fill the table once a second.
@@ -25,34 +24,41 @@ const VISIT_BURST: Nanos = 10_000_000;
 
 /// `None` leaves the SYN to [`admit`](super::admit), which would refuse whatever this does.
 #[inline(always)]
-pub fn refuse_flood(maps: &impl Maps, packet: &Packet) -> Option<Outcome> {
-    let now = maps.now();
-    if may_be_join(packet) || maps.trace(Trace::slot_of(packet))?.is_fresh(now) {
-        return None;
-    }
+pub fn refuse_flood(
+    frame: &(impl Frame + ?Sized),
+    maps: &impl Maps,
+    headers: &Headers,
+) -> Option<Outcome> {
+    let (visits, now) = (maps.visits()?, maps.now());
     // As in a bucket, the time up to which visits have been spent; but this CPU's alone.
-    let visits = maps.visits()?;
     if visits.get() <= now + VISIT_BURST {
         visits.set(visits.get().max(now) + VISIT_COST);
         return None;
     }
-    let (rules, tuple) = (maps.rules()?, &packet.tuple);
+    // No call or shared word comes between reading the packet and using it, so it stays in registers.
+    let (rules, packet) = (maps.rules()?, frame.packet(headers)?);
+    if may_be_join(&packet) {
+        return None;
+    }
+    let (tuple, trace) = (&packet.tuple, Trace::slot_of(&packet));
     let port = rules.port(maps.zone(), true, tuple.destination_port(), tuple.destination)?;
     let service = port.service();
     let source = rules.source(tuple.source, service)?;
+    let (tier, marking) = classify(rules, port, source, packet.dscp);
     // A quota must count the attempt, and does not count a retransmission.
-    if source.is_exempt() || source.group().is_some() || may_be_probe(maps, port, source) {
+    if source.is_exempt()
+        || source.group().is_some()
+        || may_be_probe(maps, port, source)
+        || !rules.service(service).simply_drops(tier)
+        || maps.trace(trace)?.is_left(now)
+    {
         return None;
     }
-    let (tier, marking) = classify(rules, port, source, packet.dscp);
-    let (settings, gate) = (rules.service(service), maps.gate(service)?);
+    let gate = maps.gate(service)?;
     // As if it were the quietest source, where the tier is shared fairly.
-    let allowance = gate.meter.allowance(tier, false).saturating_add(gate.meter.quiet_lead_ns);
-    if settings.dry_run != 0
-        || settings.is_asked()
-        || settings.action(tier) != Action::Drop
-        || gate.admits(&maps.shared(service)?.bucket, now, tier, allowance)
-    {
+    let allowance =
+        Nanos::from(gate.meter.allowance(tier, false)) + Nanos::from(gate.meter.quiet_lead_ns);
+    if gate.admits(&maps.shared(service)?.bucket, now, tier, allowance) {
         return None;
     }
     maps.count(service, |counters| {

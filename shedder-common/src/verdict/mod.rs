@@ -59,7 +59,10 @@ pub fn decide(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Outcome {
     let syn = || frame.packet(&headers).filter(|_| headers.tcp);
     match triage(frame, maps, &headers) {
         Triage::Pass(reason) => Outcome::pass(reason),
-        Triage::Attempt if let Some(outcome) = syn().and_then(|it| refuse_flood(maps, &it)) => {
+        Triage::Attempt
+            if headers.tcp
+                && let Some(outcome) = refuse_flood(frame, maps, &headers) =>
+        {
             outcome
         }
         Triage::Attempt

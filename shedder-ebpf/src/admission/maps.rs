@@ -136,7 +136,7 @@ pub fn rules() -> Option<&'static Rules> {
     let is_first = SETTINGS.get().features & Settings::SECOND_RULES == 0;
     let rules = if is_first { FIRST_RULES.get() } else { SECOND_RULES.get() };
     // SAFETY: the address is unchanged. Hiding it keeps the compiler from choosing again at each use.
-    unsafe { (opaque(core::ptr::from_ref(rules) as usize) as *const Rules).as_ref() }
+    Some(unsafe { &*(opaque(core::ptr::from_ref(rules) as usize) as *const Rules) })
 }
 
 #[inline(always)]

@@ -107,10 +107,7 @@ fn look<H: Hook>(hook: H, frame: &impl Frame, headers: &Headers) -> ControlFlow<
     let found = match triage {
         Triage::Pass(_) => return Break(H::PASS),
         Triage::Attempt => {
-            if headers.tcp
-                && let Some(syn) = frame.packet(headers)
-                && verdict::refuse_flood(&maps, &syn).is_some()
-            {
+            if headers.tcp && verdict::refuse_flood(frame, &maps, headers).is_some() {
                 return Break(H::DROP);
             }
             ATTEMPT

@@ -36,6 +36,8 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
     let mut features = u64::from(config.interfaces.len() > 1) * Settings::STACKED;
     for service in &config.services {
         let sheds_requests = service.shed == Shed::Requests;
+        let is_gated = !service.dry_run && service.decide.is_none();
+        let drops = service.actions.map(|action| is_gated && action == Action::Drop);
         *rules.services.get_mut(ids.service(&service.name).index()).expect("ids are in range") =
             rules::Service {
                 actions: rules::Service::pack_actions(service.actions),
@@ -43,6 +45,7 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
                 inherit: service.inherit.into(),
                 evicts: (!service.evict.is_empty()).into(),
                 decides: service.decide.is_some().into(),
+                dropped: drops.iter().rev().fold(0, |bits, &drops| bits << 1 | u8::from(drops)),
                 retry_after_secs: service.retry_after.as_secs_f64().ceil() as u16,
                 max_hold_millis: u32::from(sheds_requests) * service.max_hold.as_millis() as u32,
             };
