@@ -373,8 +373,7 @@ impl Rules {
     /// instead of one per leaf. Zero if the tree is too deep, which a compiled one is not.
     #[inline(always)]
     fn search(&self, root: Link, address: Address) -> usize {
-        // Seen as 16 bits, it would be sign-extended for each test.
-        let (mut link, mut depth) = (crate::opaque(root.0.into()), 0);
+        let (mut link, mut depth) = (usize::from(root.0), 0);
         while link >= usize::from(Link::NODE) {
             if depth == MAX_DEPTH {
                 return 0;
