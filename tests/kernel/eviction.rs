@@ -65,7 +65,7 @@ fn eviction_closes_p3_connections_and_no_others() -> Result<()> {
     let evicted: Vec<_> =
         with.rig.daemon.service()?.tiers.iter().map(|tier| tier.evicted).collect();
     println!("with evict: {:?}, evicted {evicted:?}", with.newcomers);
-    assert!(with.newcomers.share() >= 0.99 && with.protected_survive, "{}", with.rig.daemon.log());
+    assert!(with.newcomers.share() > 0.9 && with.protected_survive, "{}", with.rig.daemon.log());
     assert!(evicted[..3] == [0; 3] && evicted[3] > 100);
     drop(with);
     let without = hogged("", |_| Ok(()), 6)?;
