@@ -110,6 +110,7 @@ impl Guard {
                 [summary.rate, summary.capacity].map(|rate| rate.map(|rate| rate.0.round()));
             println!("{now:.2} {} {rates:?} {values:.3?} {}", summary.keep, summary.cause);
         }
+        outcome.headroom = summary.headroom.map(|it| it.share);
         outcome.warnings = summary.warnings;
         if output.hurry { QUICK_TICK } else { TICK }
     }

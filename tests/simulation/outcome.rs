@@ -22,8 +22,9 @@ pub struct Outcome {
     pub p0_overload_ticks: u32,
     /// All that the engine announced, with the time.
     pub log: String,
-    /// Its warnings at the end.
+    /// What it said at the end.
     pub warnings: Vec<Warning>,
+    pub headroom: Option<f64>,
 }
 
 impl Outcome {

@@ -310,6 +310,17 @@ fn a_measured_capacity_is_a_ceiling_for_the_next_spike() {
 }
 
 #[test]
+fn headroom_goes_by_what_was_delivered_and_not_by_the_search_for_more() {
+    for seed in 0..100 {
+        let demand = Box::new(|now| at_load(if (3.0..8.0).contains(&now) { 4.0 } else { 0.5 }));
+        let queue = [Queue::Kernel, Queue::Inside][seed as usize / 20 % 2];
+        let scenario = Scenario { demand, queue, ..Scenario::steady(200.0, 10, 0.0, 20.0) };
+        let headroom = run(&scenario, seed).headroom;
+        assert!(headroom.is_some_and(|it| (0.4..0.6).contains(&it)), "seed {seed}: {headroom:?}");
+    }
+}
+
+#[test]
 fn a_server_that_has_collapsed_before_the_daemon_starts_recovers() {
     for (queue, recovered) in [(Queue::Kernel, 7), (Queue::Inside, 11), (Queue::BehindProxy, 11)] {
         let steady = Scenario::steady(400.0, 10, 4.0, 16.0);

@@ -195,8 +195,8 @@ impl Adaptive {
         if self.inherited_for.is_none() {
             self.held = Some((control.key(), hold.throughput));
         }
-        if enforced && hold.has_measured(traffic) {
-            self.ceiling.note_capacity(allowance.capacity, traffic);
+        if enforced && let Some(capacity) = hold.measured(traffic) {
+            self.ceiling.note_capacity(capacity, traffic);
         }
         Some((kind, Allowance { assured, ..allowance }))
     }

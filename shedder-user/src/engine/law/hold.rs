@@ -65,6 +65,8 @@ pub(super) struct Hold {
     unaccounted: f64,
     /// For how long the backlog has been what limits the rate.
     seconds_measured: Seconds,
+    /// Fading sums of the work done behind a backlog, and of that time. Probing does not raise them.
+    delivered: (f64, Seconds),
     /// The queue over its aim.
     pub fill: Option<f64>,
 }
@@ -92,6 +94,7 @@ impl Hold {
             seconds_over_aim: 0.0,
             unaccounted: if strain.backlog.room.is_none() { strain.backlog.len / 2.0 } else { 0.0 },
             seconds_measured: 0.0,
+            delivered: (0.0, 0.0),
             fill: None,
         }
     }
@@ -112,11 +115,18 @@ impl Hold {
         self.unaccounted > 0.0 && self.fill.is_some_and(|fill| fill < 1.0)
     }
 
-    /// Whether the capacity is a measure of the service's, rather than a guess.
-    pub fn has_measured(&self, traffic: &Traffic) -> bool {
-        self.fill.is_some_and(|fill| fill >= BUSY_FILL)
+    /// What the service delivers while it is the bottleneck, once it has been that for long enough.
+    pub fn measured(&self, traffic: &Traffic) -> Option<PerSecond> {
+        let (work, seconds) = self.delivered;
+        let is_measured = self.fill >= Some(BUSY_FILL)
             && self.seconds_cutting == 0.0
-            && self.seconds_measured > STANDING_PATIENCE.max(memory(self.capacity, traffic))
+            && self.seconds_measured > self.measuring_time(traffic)
+            && work > 0.0;
+        is_measured.then(|| work / seconds)
+    }
+
+    fn measuring_time(&self, traffic: &Traffic) -> Seconds {
+        STANDING_PATIENCE.max(memory(self.capacity, traffic))
     }
 
     /// The throughput that the service has lately shown it can reach. A short stall does not lower it.
@@ -174,6 +184,7 @@ impl Hold {
         self.note_throughput(traffic, detector);
         let target = self.target(traffic, strain);
         let queued = |len: f64| len - target.map_or(0.0, |target| target.in_service);
+        let was_busy = self.fill >= Some(BUSY_FILL);
         self.fill = target.map(|target| queued(len) / target.queued);
         self.seconds_over_aim =
             if self.fill > Some(2.0) { self.seconds_over_aim + elapsed } else { 0.0 };
@@ -188,6 +199,11 @@ impl Hold {
             _ => 1.0,
         };
         let departed = detector.history.last_tick().passed() - traffic.work.later * strain.share();
+        if was_busy && !detector.is_stalled(traffic) {
+            let kept = 1.0 - fade(elapsed, self.measuring_time(traffic));
+            let (work, seconds) = self.delivered;
+            self.delivered = (work * kept + departed / strain.share(), seconds * kept + elapsed);
+        }
         let surprise = departed / elapsed - self.capacity;
         // A tick in which the service stood idle shows only that it can do at least that much.
         let had_work = queued(previous) >= 1.0;
