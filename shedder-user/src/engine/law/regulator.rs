@@ -49,7 +49,8 @@ impl Regulator {
         enforced: bool,
     ) -> Option<Allowance> {
         let (elapsed, len) = (traffic.elapsed, strain.backlog.len);
-        let previous = self.len.replace(len).unwrap_or(len);
+        // At the first look, what has just arrived may be all that waits, and is then not served.
+        let previous = self.len.replace(len).unwrap_or((len - traffic.work.arrived).max(0.0));
         self.detector.observe(traffic, strain, len - previous);
         let is_over = strain.is_standing && (strain.pressure >= 1.0 || strain.is_conclusive);
         let change = if is_over { elapsed } else { -PATIENCE_RECOVERY * elapsed };
@@ -184,6 +185,24 @@ mod tests {
             let strain = Strain::of(wait / 0.02, backlog, Aim::Wait(0.01), wait);
             assert!(regulator.step(&traffic, &strain, true).is_none(), "step {step}");
             assert!(step < 20 || regulator.detector.is_stalled(&traffic), "step {step}");
+        }
+    }
+
+    #[test]
+    fn what_waits_at_the_first_look_shows_no_work_by_a_stalled_server() {
+        for first in 0..30_u32 {
+            let (mut regulator, mut traffic) = (Regulator::default(), Traffic::default());
+            let mut counters = ServiceCounters::default();
+            traffic.observe(Default::default(), &counters, Default::default(), false);
+            for step in 1..300 {
+                let len = first + 2 * step;
+                counters.tiers[3].admitted = len.into();
+                traffic.observe(TICK * step, &counters, Default::default(), false);
+                let backlog = Backlog { len: len.into(), room: Some(4096.0), counted: true };
+                let wait = (TICK * (step - 1)).as_secs_f64();
+                let strain = Strain::of(wait / 0.02, backlog, Aim::Wait(0.01), wait);
+                assert!(regulator.step(&traffic, &strain, true).is_none(), "{first}, step {step}");
+            }
         }
     }
 
