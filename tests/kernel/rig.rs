@@ -8,7 +8,8 @@ use std::{
     thread,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+pub use lab::documented;
 use lab::{
     daemon::{Daemon, NO_SIGNALS},
     host::{Host, Pair, address},
@@ -57,14 +58,6 @@ pub fn captures() -> Result<Vec<PathBuf>> {
     paths.sort();
     assert!(!paths.is_empty(), "SHEDDER_CAPTURES has no captures");
     Ok(paths)
-}
-
-/// The first block of code in this language on a page of the manual.
-pub fn documented(page: &str, language: &str) -> Result<String> {
-    let text = std::fs::read_to_string(lab::source(page))?;
-    let block =
-        text.split_once(&format!("```{language}\n")).and_then(|(_, rest)| rest.split_once("```"));
-    Ok(block.with_context(|| format!("{page} has no {language} block"))?.0.into())
 }
 
 /// A service `web` on [`PORT`] that trusts the client, with more keys.

@@ -62,6 +62,11 @@ impl<'a> Cluster<'a> {
         command
     }
 
+    /// Runs a line as an administrator would type it in the repository.
+    pub fn sh(&self, line: &str) -> Result<String> {
+        output(self.command("sh -ec").arg(line).current_dir(source("")))
+    }
+
     pub fn spawn(&self, line: &str) -> Result<Process> {
         let log = File::options().create(true).append(true).open(self.files.path("log"))?;
         Process::spawn(self.command(line).stderr(log))
@@ -77,7 +82,7 @@ impl<'a> Cluster<'a> {
         let mut server = self.spawn(&format!(
             "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=. --secure-port={port} --bind-address=127.0.0.1
              --advertise-address=10.0.2.1 --service-cluster-ip-range=10.0.2.0/28 --endpoint-reconciler-type=none
-             --token-auth-file=tokens --authorization-mode=RBAC --service-account-issuer=https://lab.example
+             --kubelet-preferred-address-types=InternalIP --token-auth-file=tokens --authorization-mode=RBAC --service-account-issuer=https://lab.example
              --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key {}",
             if self.has_controllers { "" } else { "--disable-admission-plugins=ServiceAccount" }
         ))?;

@@ -31,7 +31,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 pub const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -72,6 +72,16 @@ pub fn write_capture(
         file.write_all(frame)?;
     }
     Ok(file.flush()?)
+}
+
+/// The first block of code in this language on a page of the manual, or after the heading in `PAGE#HEADING`.
+pub fn documented(page: &str, language: &str) -> Result<String> {
+    let (path, heading) = page.split_once('#').unwrap_or((page, ""));
+    let text = std::fs::read_to_string(source(path))?;
+    let text = text.split_once(&format!("# {heading}")).context("no such heading")?.1;
+    let block =
+        text.split_once(&format!("```{language}\n")).and_then(|(_, rest)| rest.split_once("```"));
+    Ok(block.with_context(|| format!("{page} has no {language} block"))?.0.into())
 }
 
 /// Polls until `check` holds, and returns how long that took.

@@ -29,6 +29,7 @@ cat >/etc/kubeconfig <<END
 END
 cat >/etc/kubelet.json <<END
 { "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "cgroupDriver": "cgroupfs",
+  "authentication": { "anonymous": { "enabled": true } }, "authorization": { "mode": "AlwaysAllow" },
   "localStorageCapacityIsolation": false, "makeIPTablesUtilChains": false, "evictionHard": { "memory.available": "1Mi" } }
 END
 containerd >/var/log/containerd 2>&1 &

@@ -7,22 +7,21 @@ use std::{
     thread::sleep,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use lab::{
     cluster::Cluster,
+    documented,
     host::{Host, Process, output},
     secs, wait_until,
 };
 use serde_json::{Value, json};
 
-const PATIENCE_SECONDS: u64 = 240;
 /// A client on another network than the pods', which the node routes for.
 const CLIENT: &str = "ip netns add client; ip link add near up type veth peer name far netns client; \
     ip address add 192.0.2.1/24 dev near; ip -n client address add 192.0.2.2/24 dev far; \
     ip -n client link set far up; ip -n client route add default via 192.0.2.1";
-/// As `kubectl exec` would, which needs a way from the API server to the kubelet.
-const SHEDDER: &str = "ctr -n k8s.io tasks exec --exec-id $$ \
-    $(ctr -n k8s.io containers list -q 'labels.\"io.kubernetes.container.name\"==shedder') shedder";
+const PAGE: &str = "docs/containers.md";
+const SHEDDER: &str = "kubectl exec --namespace shedder daemonset/shedder -- shedder";
 
 struct Machine {
     qemu: Process,
@@ -31,11 +30,13 @@ struct Machine {
 
 impl Machine {
     fn boot(host: &Host, kernel: &Path, initramfs: &Path, token: &str) -> Result<Self> {
+        // The API server reaches the kubelet at the node's address.
+        host.sh("ip address add 10.0.2.15/32 dev lo")?;
         let mut qemu = host.command("timeout");
         // Its network ends in this test host, whose loopback it reaches as 10.0.2.1.
         qemu.args("--foreground 900 qemu-system-x86_64 -accel tcg -cpu max -m 3072 -smp 2 -nodefaults -display none -serial stdio -no-reboot".split(' '));
         qemu.args(
-            "-netdev user,id=a,host=10.0.2.1 -device virtio-net-pci,netdev=a,romfile= -append"
+            "-netdev user,id=a,host=10.0.2.1,hostfwd=tcp:10.0.2.15:10250-:10250 -device virtio-net-pci,netdev=a,romfile= -append"
                 .split(' '),
         );
         qemu.arg(format!("console=ttyS0 quiet panic=-1 mitigations=off token={token}"));
@@ -75,11 +76,12 @@ impl Drop for Machine {
 }
 
 fn deployment() -> Value {
-    let probe = json!({ "tcpSocket": { "port": 8083 }, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 1, "initialDelaySeconds": 10 });
-    let serve = "for port in 8080 8081 8083; do busybox httpd -p $port -h /usr/bin; done; busybox sleep 3600";
+    let probe = json!({ "tcpSocket": { "port": 8080 }, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 1, "initialDelaySeconds": 10 });
+    let serve =
+        "for port in 8080 8443; do busybox httpd -p $port -h /usr/bin; done; busybox sleep 3600";
     let container = json!({ "name": "web", "image": "localhost/busybox:test", "args": ["sh", "-c", serve], "readinessProbe": probe, "livenessProbe": probe });
-    let metadata = json!({ "labels": { "app": "web" }, "annotations": { "shedder/ports": "8080, 8081=P0, 8083=P3" } });
-    let template = json!({ "metadata": metadata, "spec": { "containers": [container] } });
+    let metadata = json!({ "labels": { "app": "web" } });
+    let template = json!({ "metadata": metadata, "spec": { "containers": [container], "terminationGracePeriodSeconds": 1 } });
     json!({ "metadata": { "name": "web" }, "spec": { "selector": { "matchLabels": { "app": "web" } }, "template": template } })
 }
 
@@ -104,31 +106,50 @@ pub fn run(kernel: &Path, initramfs: &Path) -> Result<()> {
     outcome
 }
 
-fn check(cluster: &Cluster, machine: &mut Machine) -> Result<()> {
-    cluster.install("dry-run: false")?;
+/// Runs the manual's three commands, which end in a dry run.
+fn follow_the_manual(cluster: &Cluster) -> Result<()> {
+    let commands = documented(&format!("{PAGE}#Kubernetes"), "sh")?;
+    let [install, annotate, status] = commands.lines().collect::<Vec<_>>()[..] else {
+        bail!("{PAGE} does not have three commands");
+    };
+    cluster.sh(install)?;
     cluster.call("POST /apis/apps/v1/namespaces/default/deployments", &deployment())?;
-    let status = |namespace: &str| {
-        let pods =
-            cluster.call(&format!("GET /api/v1/namespaces/{namespace}/pods"), &Value::Null)?;
+    cluster.sh(annotate)?;
+    await_protection(cluster)?;
+    let status = cluster.sh(status)?;
+    ensure!(status.contains("dry"), "it is no dry run: {status}");
+    Ok(())
+}
+
+fn await_protection(cluster: &Cluster) -> Result<()> {
+    for what in ["--namespace shedder daemonset/shedder", "deployment/web"] {
+        cluster.sh(&format!("kubectl rollout status --timeout 4m {what}"))?;
+    }
+    let is_protected = || {
+        sleep(secs(1));
+        let has_one_pod = cluster.sh("kubectl get pods --output name")?.lines().count() == 1;
+        let status = cluster.sh(&format!("{SHEDDER} status"));
+        Ok(has_one_pod && status.is_ok_and(|status| status.contains("default/web")))
+    };
+    wait_until("the pod is protected", secs(90), is_protected).map(drop)
+}
+
+fn check(cluster: &Cluster, machine: &mut Machine) -> Result<()> {
+    follow_the_manual(cluster)?;
+    cluster.install(&documented(PAGE, "yaml")?)?;
+    await_protection(cluster)?;
+    let status = || {
+        let pods = cluster.call("GET /api/v1/namespaces/default/pods", &Value::Null)?;
         anyhow::Ok(pods["items"][0]["status"].clone())
     };
-    for namespace in ["shedder", "default"] {
-        wait_until(&format!("the pod in {namespace} is ready"), secs(PATIENCE_SECONDS), || {
-            sleep(secs(2));
-            Ok(status(namespace)?["containerStatuses"][0]["ready"] == true)
-        })?;
-    }
-    let before = status("default")?;
+    let before = status()?;
     let address = before["podIP"].as_str().context("the pod has no address")?;
     machine.run(CLIENT)?;
-    wait_until("it is protected", secs(60), || {
-        machine.succeeds(&format!("{SHEDDER} status | grep default/web"))
-    })?;
-    for (keep, expected) in [(3, [true; 3]), (2, [true, true, false]), (0, [true, false, false])] {
-        machine.run(&format!(
+    for (keep, expected) in [(2, [true; 2]), (1, [true, false]), (0, [false; 2])] {
+        cluster.sh(&format!(
             "{SHEDDER} override --service default/web --keep-tier {keep} --for 10m"
         ))?;
-        for (port, is_served) in [8081, 8080, 8083].into_iter().zip(expected) {
+        for (port, is_served) in [8443, 8080].into_iter().zip(expected) {
             let call = format!(
                 "echo | ip netns exec client timeout 3 busybox nc {address} {port} >/dev/null"
             );
@@ -136,8 +157,8 @@ fn check(cluster: &Cluster, machine: &mut Machine) -> Result<()> {
         }
     }
     sleep(secs(15));
-    machine.run(&format!("{SHEDDER} status"))?;
-    let after = status("default")?;
+    println!("{}", cluster.sh(&format!("{SHEDDER} status"))?);
+    let after = status()?;
     ensure!(after == before, "a probe failed at keep-tier 0: {after}");
     println!("The pod shed by tier, and its probes passed at keep-tier 0.");
     Ok(())
