@@ -30,8 +30,8 @@ struct Machine {
 
 impl Machine {
     fn boot(host: &Host, kernel: &Path, initramfs: &Path, token: &str) -> Result<Self> {
-        // The API server reaches the kubelet at the node's address.
-        host.sh("ip address add 10.0.2.15/32 dev lo")?;
+        // The API server reaches the kubelet at the node's address. QEMU hides only a loopback source.
+        host.sh("ip route add local 10.0.2.15 dev lo src 127.0.0.1")?;
         let mut qemu = host.command("timeout");
         // Its network ends in this test host, whose loopback it reaches as 10.0.2.1.
         qemu.args("--foreground 900 qemu-system-x86_64 -accel tcg -cpu max -m 3072 -smp 2 -nodefaults -display none -serial stdio -no-reboot".split(' '));
@@ -131,7 +131,9 @@ fn await_protection(cluster: &Cluster) -> Result<()> {
         let status = cluster.sh(&format!("{SHEDDER} status"));
         Ok(has_one_pod && status.is_ok_and(|status| status.contains("default/web")))
     };
-    wait_until("the pod is protected", secs(90), is_protected).map(drop)
+    wait_until("the pod is protected", secs(90), is_protected)
+        .map(drop)
+        .with_context(|| format!("{:?}", cluster.sh(&format!("{SHEDDER} status"))))
 }
 
 fn check(cluster: &Cluster, machine: &mut Machine) -> Result<()> {
