@@ -189,6 +189,15 @@ impl Case<'_> {
             || self.strain.backlog.is_nearly_full()
     }
 
+    /// Whether a queue has stalled and not moved on. One reading that is off by a few looks like
+    /// work done, but only in one half.
+    fn stands_still(&self, Window { halves, .. }: &Window) -> bool {
+        self.strain.backlog.counted
+            && self.strain.progress.is_none()
+            && self.episode.since_stall.is_some()
+            && halves.iter().any(|half| half.served < 0.5)
+    }
+
     /// More is asked than ever before, and the service works flat out or is drowning.
     fn is_surge(&self, window: &Window) -> bool {
         let Window { whole, halves } = window;
@@ -204,7 +213,7 @@ impl Case<'_> {
         self.exceeds_proven(whole, SURGE)
             && self.grows(window)
             && self.is_deep(self.episode.proven_in_line.max(whole.throughput()), SURGE_WAIT)
-            && (spikes.into_iter().any(is_drowning)
+            && (spikes.into_iter().any(is_drowning) && !self.stands_still(window)
                 || self.is_steady(window) && self.builds(window))
     }
 

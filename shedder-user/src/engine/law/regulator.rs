@@ -218,6 +218,25 @@ mod tests {
         }
 
         #[test]
+        fn a_queue_read_out_of_step_with_the_counters_does_not_get_a_stalled_server_shed(
+            per_tick in 1..3_u32, misread_at in prop::sample::select(vec![1, 2, 3, 50]), error in -5..=5
+        ) {
+            let (mut regulator, mut traffic) = (Regulator::default(), Traffic::default());
+            let mut counters = ServiceCounters::default();
+            traffic.observe(Default::default(), &counters, Default::default(), false);
+            for step in 1..300 {
+                let arrived = 10 + per_tick * step;
+                counters.tiers[3].admitted = arrived.into();
+                traffic.observe(TICK * step, &counters, Default::default(), false);
+                let len = arrived.saturating_add_signed(if step == misread_at { error } else { 0 });
+                let backlog = Backlog { len: len.into(), room: Some(4096.0), counted: true };
+                let wait = (TICK * (step - 1)).as_secs_f64();
+                let strain = Strain::of(wait / 0.02, backlog, Aim::Wait(0.01), wait);
+                prop_assert!(regulator.step(&traffic, &strain, true).is_none(), "step {step}");
+            }
+        }
+
+        #[test]
         fn demand_within_capacity_is_left_alone_through_a_stall(
             capacity in 20.0..50_000.0, load in 0.01..0.95, stalled_ticks in 0..200_u32
         ) {
