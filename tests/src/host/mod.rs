@@ -39,6 +39,13 @@ pub fn address(v6: bool, number: u8) -> IpAddr {
     }
 }
 
+/// Addresses that are all the client's, after [`Pair::add_crowd`].
+pub const CROWD: &str = "198.18.0.0/15";
+
+pub fn in_crowd(number: u16) -> IpAddr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 1).to_bits() + u32::from(number)).into()
+}
+
 pub struct Host(File);
 
 impl Host {
@@ -132,6 +139,11 @@ impl Pair {
         let pair = Self { client: Host::new()?, server: Host::new()? };
         pair.plug_in()?;
         Ok(pair)
+    }
+
+    pub fn add_crowd(&self) -> Result<()> {
+        self.client.sh(&format!("ip route add local {CROWD} dev lo"))?;
+        self.server.sh(&format!("ip route add {CROWD} via 192.0.2.2")).map(drop)
     }
 
     /// Makes the veth pair.

@@ -1,7 +1,7 @@
 //! Making a load's requests on time, on one thread.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     io,
     rc::Rc,
     time::{Duration, Instant},
@@ -27,7 +27,7 @@ use super::{
     spec::{Connections, Load, Protocol},
 };
 use crate::{
-    host::{Host, Side},
+    host::{Host, Side, in_crowd},
     millis,
 };
 
@@ -102,6 +102,7 @@ struct Client {
     load: Load,
     start: Instant,
     pools: [Pool; 4],
+    sockets_made: Cell<u16>,
     ended: RefCell<Vec<Record>>,
 }
 
@@ -113,7 +114,13 @@ impl Client {
         };
         let pools =
             Tier::ALL.map(|_| Pool { idle: RefCell::default(), room: Semaphore::new(size) });
-        Rc::new(Self { load: load.clone(), start, pools, ended: RefCell::default() })
+        Rc::new(Self {
+            load: load.clone(),
+            start,
+            pools,
+            sockets_made: Cell::new(0),
+            ended: RefCell::default(),
+        })
     }
 
     fn records(&self) -> Records {
@@ -220,7 +227,9 @@ impl Client {
     }
 
     fn socket(&self, tier: Tier) -> Result<TcpSocket> {
-        let Load { target, from, protocol, .. } = self.load;
+        let Load { target, from, crowd, protocol, .. } = self.load;
+        let number = self.sockets_made.replace(self.sockets_made.get().wrapping_add(1));
+        let from = crowd.map(|size| in_crowd(number % size)).or(from);
         let transport = (protocol == Protocol::Mptcp).then_some(socket2::Protocol::MPTCP);
         let socket =
             Socket::new(Domain::for_address(target), Type::STREAM.nonblocking(), transport)

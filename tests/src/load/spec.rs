@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, SocketAddr},
+    num::NonZeroU16,
     time::Duration,
 };
 
@@ -62,6 +63,8 @@ pub enum Manner {
 pub struct Load {
     pub target: SocketAddr,
     pub from: Option<IpAddr>,
+    /// In its place, connections come in turn from this many addresses of [`crate::host::CROWD`].
+    pub crowd: Option<NonZeroU16>,
     /// Each phase's length and its rates by tier.
     pub phases: Vec<(Duration, [f64; 4])>,
     /// Closed-loop clients beside those arrivals, spread over the tiers. Each asks again at once, as
@@ -85,6 +88,7 @@ impl Load {
         Self {
             target,
             from: None,
+            crowd: None,
             phases: phases.into(),
             callers: 0,
             deadline: DEADLINE,

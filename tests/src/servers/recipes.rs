@@ -53,6 +53,13 @@ pub(super) fn start(spec: Spec, pair: &Pair, directory: &Path) -> Result<(Tree, 
             let postgres = site.postgres(5432)?;
             (site.pgbouncer(mode)?, Some(postgres))
         }
+        Kind::Apache => (site.apache()?, None),
+        Kind::Lighttpd => (site.lighttpd()?, None),
+        Kind::Uwsgi => (site.uwsgi()?, None),
+        Kind::Waitress => (site.waitress()?, None),
+        Kind::Uvicorn => (site.uvicorn()?, None),
+        Kind::Puma => (site.puma()?, None),
+        Kind::Starman => (site.starman()?, None),
         Kind::Threads(quirk) => {
             quirk.prepare(pair)?;
             (site.threads(quirk)?, None)
@@ -61,7 +68,7 @@ pub(super) fn start(spec: Spec, pair: &Pair, directory: &Path) -> Result<(Tree, 
 }
 
 /// A packaged file, with the first of each text replaced.
-fn packaged(path: &str, changes: &[(&str, &str)]) -> Result<String> {
+pub(super) fn packaged(path: &str, changes: &[(&str, &str)]) -> Result<String> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
     changes.iter().try_fold(text, |text, (stock, ours)| {
         ensure!(text.contains(stock), "{path} is not as packaged: it lacks {stock:?}");
@@ -81,7 +88,7 @@ fn installed_version(directory: &str, file: &str) -> Result<String> {
 pub(super) struct Site<'a> {
     host: &'a Host,
     pub here: &'a str,
-    workers: usize,
+    pub workers: usize,
 }
 
 impl Site<'_> {
@@ -93,7 +100,7 @@ impl Site<'_> {
         Ok(fs::write(self.path(name), text)?)
     }
 
-    fn copy_fixture(&self, name: &str) -> Result<()> {
+    pub fn copy_fixture(&self, name: &str) -> Result<()> {
         self.write(name, &fs::read_to_string(source("tests/fixtures/servers").join(name))?)
     }
 
@@ -101,7 +108,7 @@ impl Site<'_> {
         self.write("tls.pem", &(IDENTITY.cert.pem() + &IDENTITY.signing_key.serialize_pem()))
     }
 
-    fn prepare(&self, script: &str) -> Result<()> {
+    pub fn prepare(&self, script: &str) -> Result<()> {
         output(self.host.command("sh").args(["-ec", script]).current_dir(self.here)).map(drop)
     }
 

@@ -43,6 +43,18 @@ pub enum Kind {
     Pgbouncer,
     /// Likewise with transaction pooling, without which clients cannot keep their connections.
     PgbouncerByTransaction,
+    /// Prefork, with mod_php.
+    Apache,
+    /// lighttpd, then php-cgi on a Unix socket.
+    Lighttpd,
+    /// Its workers accept HTTP themselves, from a backlog of 100.
+    Uwsgi,
+    /// Threads behind an event loop, which stops accepting at 100 connections.
+    Waitress,
+    /// asyncio, with a pool of slots.
+    Uvicorn,
+    Puma,
+    Starman,
     /// The lab's own, with a thread a connection in front of a pool.
     Threads(Quirk),
 }

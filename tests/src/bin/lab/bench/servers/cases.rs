@@ -42,6 +42,8 @@ pub enum Traffic {
     StuckPort,
     /// In the background: a second source in P2, which sends a thirtieth of what the first does.
     QuietNeighbour(Connections),
+    /// From this many sources that all send alike.
+    Equals(u16, Connections),
 }
 
 /// What befalls the server or the daemon.
@@ -80,6 +82,7 @@ pub struct Case {
     pub signal: Option<Extra>,
     /// The action, if requests are shed.
     pub requests: Option<&'static str>,
+    pub fair_share: bool,
     pub gateway: Option<Gateway>,
 }
 
@@ -103,10 +106,12 @@ impl Case {
     }
 
     fn group(&self) -> &'static str {
-        let is_fair = matches!(self.traffic, Traffic::QuietNeighbour(_));
+        let has_sources = matches!(self.traffic, Traffic::QuietNeighbour(_) | Traffic::Equals(..));
         match self.is_overload() {
             _ if matches!(self.server.kind, Kind::Asking(_) | Kind::Limited) => "proxies",
-            _ if self.requests.is_some() || self.gateway.is_some() || is_fair => "pools",
+            _ if has_sources => "fairness",
+            _ if self.requests.is_some() || self.gateway.is_some() => "pools",
+            _ if HELD_OUT.iter().any(|(_, server)| server.kind == self.server.kind) => "held-out",
             true => "overloads",
             false => "look-alikes",
         }
@@ -136,6 +141,7 @@ fn overload(name: &str, server: Spec, load: f64) -> Case {
         incident,
         signal: None,
         requests: None,
+        fair_share: false,
         gateway: None,
     }
 }
@@ -158,6 +164,17 @@ const SERVERS: [(&str, Spec); 7] = [
     ("tomcat", Spec::of(Kind::Tomcat)),
     ("tls", Spec::of(Kind::Tls)),
     ("pgbouncer", Spec::of(Kind::Pgbouncer)),
+];
+
+/// The law is not tuned on these. One that leads to a change in it moves to [`SERVERS`].
+const HELD_OUT: [(&str, Spec); 7] = [
+    ("apache", Spec::of(Kind::Apache)),
+    ("lighttpd", Spec::of(Kind::Lighttpd)),
+    ("uwsgi", Spec::of(Kind::Uwsgi)),
+    ("waitress", Spec::of(Kind::Waitress)),
+    ("uvicorn", Spec::of(Kind::Uvicorn)),
+    ("puma", Spec::of(Kind::Puma)),
+    ("starman", Spec::of(Kind::Starman)),
 ];
 
 #[rustfmt::skip]
@@ -241,12 +258,27 @@ fn pools() -> Vec<Case> {
     }));
     cases.extend([
         overload("pgbouncer-pools-4x", Spec::of(Kind::PgbouncerByTransaction), 4.0).with(kept).shedding_requests("drop"),
-        overload("fair-connections-5x", NODE, 5.0).with(Traffic::QuietNeighbour(Connections::OnePerRequest)),
-        overload("fair-requests-5x", NODE, 5.0).with(Traffic::QuietNeighbour(Connections::KeptAlive)).shedding_requests("drop"),
         steady("pools-calm", NODE, 0.8).with(kept).shedding_requests("drop"),
         steady("pools-pause", NODE, 0.6).with(kept).upon(Incident::Pause(millis(1500))).shedding_requests("drop"),
     ]);
     cases
+}
+
+#[rustfmt::skip]
+fn fairness() -> Vec<Case> {
+    let units = [("connections", Connections::OnePerRequest, None), ("requests", Connections::KeptAlive, Some("drop"))];
+    let of_unit = |(unit, connections, requests)| {
+        let (balancer, crowd) = (Traffic::Equals(1, connections), Traffic::Equals(1000, connections));
+        [
+            ("fair", Traffic::QuietNeighbour(connections), true),
+            ("balancer-fair", balancer, true),
+            ("balancer-plain", balancer, false),
+            ("crowd-fair", crowd, true),
+            ("crowd-plain", crowd, false),
+        ]
+        .map(|(name, traffic, fair_share)| Case { traffic, requests, fair_share, ..overload(&format!("{name}-{unit}-5x"), NODE, 5.0) })
+    };
+    units.into_iter().flat_map(of_unit).collect()
 }
 
 #[rustfmt::skip]
@@ -264,14 +296,14 @@ fn proxies() -> Vec<Case> {
 }
 
 fn all() -> Vec<Case> {
-    let plain = SERVERS.into_iter().flat_map(|(name, server)| {
+    let plain = SERVERS.into_iter().chain(HELD_OUT).flat_map(|(name, server)| {
         [
             steady(&format!("{name}-calm"), server, 0.8),
             overload(&format!("{name}-4x"), server, 4.0),
             overload(&format!("{name}-10x"), server, 10.0),
         ]
     });
-    plain.chain(overloads()).chain(look_alikes()).chain(pools()).chain(proxies()).collect()
+    plain.chain([overloads(), look_alikes(), pools(), fairness(), proxies()].concat()).collect()
 }
 
 /// The cases that any of `wanted` picks, or all if there is none. Each is a case's name, a group's,

@@ -37,7 +37,7 @@ enum Guards {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Names of cases, parts of names, globs, `overloads`, `look-alikes`, `pools` or `proxies` [default: all]
+    /// Names of cases, parts of names, globs, `overloads`, `look-alikes`, `held-out`, `pools`, `fairness` or `proxies` [default: all]
     cases: Vec<String>,
     /// What protects the server
     #[arg(long, default_value = "both")]

@@ -1,6 +1,6 @@
 //! A case's timetable and loads, once its server's capacity is known.
 
-use std::{ops::Range, time::Duration};
+use std::{num::NonZeroU16, ops::Range, time::Duration};
 
 use lab::{
     load::{Connections, Cost, DEADLINE, Load, Manner, mix},
@@ -122,6 +122,9 @@ impl Plan {
                 let from = Some(lab::host::address(false, 3));
                 background = Some(Load { from, phases, connections, ..beside(0.0, 0.0) });
                 load.connections = connections;
+            }
+            Traffic::Equals(sources, connections) => {
+                (load.crowd, load.connections) = (NonZeroU16::new(sources), connections);
             }
             Traffic::StuckPort => {
                 let target = (load.target.ip(), STUCK_PORT).into();

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use lab::{
     daemon::{Daemon, Files, shedder},
-    host::{Host, Pair},
+    host::{CROWD, Host, Pair},
     load::Protocol,
     millis,
     peers::Peer,
@@ -105,11 +105,11 @@ impl Trial<'_> {
         let keys = [
             Some(format!("name = 'web'\nports = {ports:?}\n{signals}")),
             case.requests.map(|action| format!("shed = 'requests'\naction = '{action}'")),
-            matches!(case.traffic, Traffic::QuietNeighbour(_)).then(|| "fair-share = true".into()),
+            case.fair_share.then(|| "fair-share = true".into()),
             case.gateway.map(|_| Gateway::rules()),
         ];
         let keys: Vec<_> = keys.into_iter().flatten().collect();
-        format!("trust-dscp = ['192.0.2.0/24']\n[[service]]\n{}", keys.join("\n"))
+        format!("trust-dscp = ['192.0.2.0/24', '{CROWD}']\n[[service]]\n{}", keys.join("\n"))
     }
 
     fn keep(&self, extension: &str, text: impl FnOnce() -> String) -> Result<()> {
@@ -162,6 +162,7 @@ pub struct Stage<'a> {
 impl<'a> Stage<'a> {
     pub fn set(trial: &'a Trial) -> Result<Self> {
         let (case, pair) = (trial.case, Pair::new()?);
+        pair.add_crowd()?;
         let server = Running::start(case.server, &pair)?;
         let files = Files::new(&trial.config(&server))?;
         let socket = files.path("control.sock");
