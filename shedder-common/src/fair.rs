@@ -53,8 +53,9 @@ pub fn admits(
     let level = shared.refused_usage.get(0b10_01_00_00 >> (2 * tier.index()) & 3)?;
     let used = counts[0].min(counts[1]);
 
+    // To be one admission behind is chance: in a crowd everyone is, and all would overdraw at once.
     let usual = level.get().max(1);
-    let lead = u64::from(gate.meter.quiet_lead_ns) * usual.saturating_sub(used) / usual;
+    let lead = u64::from(gate.meter.quiet_lead_ns) * usual.saturating_sub(used + ONE) / usual;
     let is_admitted =
         gate.admits(&shared.bucket, now, tier, allowance.saturating_add(lead as u32).into());
     if is_admitted {
