@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use lab::{
-    daemon::{Daemon, shedder},
+    daemon::{AT_TC, Daemon, shedder},
     host::{Pair, output},
     millis,
     page::Page,
@@ -32,9 +32,14 @@ crate::tests![
     pins_with_no_memories_or_unknown_ones_open_whole,
 ];
 
-/// A lease is 2 s and is renewed every half second; the rest is slack for a busy machine.
-const SURELY_STANDS: Duration = millis(1250);
+/// A lease is 2 s and is renewed five times a second; the rest is slack for a busy machine.
+const SURELY_STANDS: Duration = millis(1500);
 const SURELY_LAPSED: Duration = millis(2100);
+
+/// With its mode named, a daemon has one admission program verified, not two, and starts in time on a slow machine.
+fn flags(pins: &str) -> [&str; 4] {
+    ["--pin", pins, "--mode", if AT_TC.load(Ordering::Relaxed) { "tc" } else { "native" }]
+}
 
 /// A pinned daemon whose law sheds, because of what a page says.
 struct Overloaded {
@@ -51,7 +56,7 @@ impl Overloaded {
         let page = Page::start(&pair.server, "m 128\n")?;
         let keys = "law = \"ladder\"\naction = \"reset\"";
         let config = scraping(&[("a", &page.url()?, "metric = \"m\"")], keys);
-        let rig = Rig { daemon: Daemon::start(&pair.server, &config, &["--pin", &pins])?, pair };
+        let rig = Rig { daemon: Daemon::start(&pair.server, &config, &flags(&pins))?, pair };
         let overloaded = Self { _listener: rig.listen(PORT)?, rig, page, config, pins };
         overloaded.wait_for_shedding().map(|()| overloaded)
     }
@@ -64,7 +69,7 @@ impl Overloaded {
     }
 
     fn restart(&mut self) -> Result<()> {
-        self.rig.daemon.restart(&self.rig.pair.server, &["--pin", &self.pins])
+        self.rig.daemon.restart(&self.rig.pair.server, &flags(&self.pins))
     }
 
     fn admits(&self) -> bool {
@@ -81,14 +86,13 @@ impl Overloaded {
                 while admitted_at.is_none() && !is_over.load(Ordering::Relaxed) {
                     let tried = wire::connect(&pair.client, at(false, PORT), None, Some(Tier::P3));
                     admitted_at = tried.is_ok().then(|| start.elapsed());
-                    sleep(millis(1));
+                    sleep(millis(5));
                 }
             });
             let mut outcome = daemon.process.stop(signal).map(drop);
             let stopped = Instant::now();
             if restarts {
-                outcome =
-                    outcome.and_then(|()| daemon.restart(&pair.server, &["--pin", &self.pins]));
+                outcome = outcome.and_then(|()| daemon.restart(&pair.server, &flags(&self.pins)));
             }
             let restarted = start.elapsed();
             sleep(SURELY_LAPSED.saturating_sub(stopped.elapsed()));

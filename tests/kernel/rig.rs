@@ -162,7 +162,7 @@ impl Twins {
         let mode = if is_tc { Mode::Tc } else { Mode::Native };
         let config = Source::default().parse(config)?;
         let ids = Ids::default().carried_to(&config);
-        let (compiled, mut kernel) = (compile(&config, &ids)?, Program::load(mode, Vec::new())?);
+        let (compiled, mut kernel) = (compile(&config, &ids)?, Program::load(mode)?);
         kernel.program.install(&compiled)?;
         Ok(Self { kernel, native: NativeMaps::new(compiled), ids, mode, linear: None })
     }

@@ -31,8 +31,7 @@ impl Timed {
     pub fn new(host: &Host, config: &str) -> Result<Self> {
         let config = Source::default().parse(config)?;
         let ids = Ids::default().carried_to(&config);
-        let (mut loaded, nic) =
-            (Program::load(Mode::Native, Vec::new())?, find_interface(host, NIC)?);
+        let (mut loaded, nic) = (Program::load(Mode::Native)?, find_interface(host, NIC)?);
         loaded.program.install(&compile(&config, &ids)?)?;
         let link = host.enter(|| Link::attach(&loaded.program, &nic, Mode::Native))?;
         Ok(Self {

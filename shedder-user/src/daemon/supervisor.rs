@@ -74,7 +74,7 @@ impl Supervisor {
         let pins = options.pin.as_deref().map(Pins::open).transpose()?;
         let earlier = pins.as_ref().map(Pins::ids).transpose()?.unwrap_or_default();
         let Loaded { mut program, mut gates, counters, samples, open_tiers, debug_log } =
-            Program::load(
+            Program::load_for_daemon(
                 options.mode,
                 pins.as_ref().map(Pins::reusable_maps).unwrap_or_default(),
             )?;

@@ -14,6 +14,8 @@ pub const FLOOR: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/
 pub(super) const PROGRAM: &str = "shedder";
 pub(super) const TC_PROGRAM: &str = "shedder_tc";
 pub(super) const INSIDE_PROGRAM: &str = "shedder_ct";
+/// For ingress, egress and the loopback.
+pub(super) const TIMING_PROGRAMS: [&str; 3] = ["shedder_in", "shedder_out", "shedder_local"];
 pub(super) const ASKING_PROGRAM: &str = "shedder_ask";
 pub(super) const CLOCK_PROGRAM: &str = "read_clock";
 
@@ -40,6 +42,8 @@ pub(super) fn load_classifier(ebpf: &mut Ebpf, name: &str) -> Result<ProgramFd> 
         .program_mut(name)
         .with_context(|| format!("the BPF object has no program {name}"))?
         .try_into()?;
-    program.load()?;
+    if program.fd().is_err() {
+        program.load()?;
+    }
     Ok(program.fd()?.try_clone()?)
 }

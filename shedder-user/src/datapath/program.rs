@@ -9,14 +9,17 @@ use anyhow::{Context, Result, ensure};
 use aya::{
     Ebpf, EbpfLoader,
     maps::{Array, MapData},
-    programs::{SchedClassifier, Xdp},
+    programs::Xdp,
 };
 use shedder_common::{flow::Keys, maps::Settings, rules::Rules};
 
 use super::{
     Counters, Gates, Judge, OpenTiers, Samples,
     inside::InsideHooks,
-    object::{ADMISSION, ASKING_PROGRAM, CLOCK_PROGRAM, PROGRAM, Plain, TC_PROGRAM, take_map},
+    object::{
+        ADMISSION, ASKING_PROGRAM, CLOCK_PROGRAM, PROGRAM, Plain, TC_PROGRAM, TIMING_PROGRAMS,
+        take_map,
+    },
     presence::Presence,
     rivals, sys,
     timing::Timing,
@@ -57,8 +60,18 @@ pub struct Loaded {
 }
 
 impl Program {
-    /// Loads what a mode may need. `pinned` are maps to go on with, by name.
-    pub fn load(mode: Mode, pinned: Vec<(&str, PathBuf)>) -> Result<Loaded> {
+    /// Loads what a mode may need.
+    pub fn load(mode: Mode) -> Result<Loaded> {
+        Self::load_beside(&[], mode, Vec::new())
+    }
+
+    /// The same, with the programs that time requests verified meanwhile, since a pinned restart has
+    /// little time. `pinned` are maps to go on with, by name.
+    pub fn load_for_daemon(mode: Mode, pinned: Vec<(&str, PathBuf)>) -> Result<Loaded> {
+        Self::load_beside(&TIMING_PROGRAMS, mode, pinned)
+    }
+
+    fn load_beside(others: &[&str], mode: Mode, pinned: Vec<(&str, PathBuf)>) -> Result<Loaded> {
         privileges::require(&privileges::TO_LOAD, "loading the XDP program")?;
         let debug = log::log_enabled!(log::Level::Debug);
         // The verifier removes the logging code when this constant is zero.
@@ -75,7 +88,7 @@ impl Program {
         }
         let mut ebpf = loader.load(ADMISSION).context(REFUSED)?;
         drop(loader);
-        let _presences = verify(&mut ebpf, mode)?;
+        let _presences = verify(&mut ebpf, mode, others)?;
 
         let mut secret = [0; size_of::<Keys>()];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
@@ -183,25 +196,31 @@ impl Program {
     }
 }
 
-/// Has the kernel verify the programs side by side, since a pinned restart has little time.
-fn verify(ebpf: &mut Ebpf, mode: Mode) -> Result<Vec<Presence>> {
+/// Has the kernel verify the programs side by side. One of the `others` that it refuses is left for
+/// its own loader to report.
+fn verify(ebpf: &mut Ebpf, mode: Mode, others: &[&str]) -> Result<Vec<Presence>> {
     let is_needed = |name: &str| match name {
         PROGRAM => mode != Mode::Tc,
         TC_PROGRAM => matches!(mode, Mode::Tc | Mode::Auto),
         _ => name == CLOCK_PROGRAM || name == ASKING_PROGRAM,
     };
-    let load = |name, program: &mut aya::programs::Program| -> Result<u32> {
-        match name {
-            TC_PROGRAM => <&mut SchedClassifier>::try_from(&mut *program)?.load(),
+    let load = |program: &mut aya::programs::Program| -> Result<u32> {
+        match program {
+            aya::programs::Program::SchedClassifier(classifier) => classifier.load(),
             _ => <&mut Xdp>::try_from(&mut *program)?.load(),
         }
         .context(REFUSED)?;
         Ok(program.info()?.id())
     };
     let ids = std::thread::scope(|scope| {
-        let needed = ebpf.programs_mut().filter(|(name, _)| is_needed(name));
-        let threads: Vec<_> =
-            needed.map(|(name, it)| scope.spawn(move || load(name, it))).collect();
+        let mut threads = Vec::new();
+        for (name, program) in ebpf.programs_mut() {
+            if is_needed(name) {
+                threads.push(scope.spawn(move || load(program)));
+            } else if others.contains(&name) {
+                scope.spawn(move || load(program));
+            }
+        }
         threads
             .into_iter()
             .map(|thread| thread.join().expect("no panic"))

@@ -19,7 +19,7 @@ use shedder_common::{
 use super::{
     attachment::{Attachment, Hook, Seat},
     clsact::Role,
-    object::{Plain, TC_PROGRAM, load_classifier, take_map},
+    object::{Plain, TC_PROGRAM, TIMING_PROGRAMS, load_classifier, take_map},
     sys::Direction,
 };
 use crate::{config::Mode, sockets::interface::Interface};
@@ -38,11 +38,12 @@ impl Timing {
             load_classifier(ebpf, name)
                 .context("the kernel refused the program that times requests")
         };
+        let [ingress, egress, loopback] = TIMING_PROGRAMS;
         let hooks = TimingHooks {
             admission,
-            ingress: load("shedder_in")?,
-            egress: load("shedder_out")?,
-            loopback: load("shedder_local")?,
+            ingress: load(ingress)?,
+            egress: load(egress)?,
+            loopback: load(loopback)?,
         };
         let feed = TimingFeed {
             ring: take_map(ebpf, "TIMINGS")?,

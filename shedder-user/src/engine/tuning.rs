@@ -47,8 +47,8 @@ tunables! {
     QUICK_TICK_MILLIS: Count = 4 in 2..=10;
     /// which is for this long at most. Within it a spike is told from a rise, or ticks matter no more.
     ALERT_TIME: Seconds = 0.2 in 0.1..=1.0;
-    /// A closed gate must outlast a few late ticks.
-    RENEWALS_PER_LEASE: Times = 4.0 in 2.0..=10.0;
+    /// A closed gate must outlast a few late ticks, and leave most of its lease for a pinned restart.
+    RENEWALS_PER_LEASE: Times = 10.0 in 2.0..=10.0;
     /// After this long with no observation, the law's decision is void.
     OBSERVATION_LIFETIME: Seconds = 1.0 in 0.2..=2.0;
     /// How long `shedding` stays on after a refusal, so that it does not flicker.

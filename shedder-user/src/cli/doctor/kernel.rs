@@ -15,7 +15,7 @@ pub fn examine(findings: &mut Findings) {
     let missing = privileges::missing(&privileges::TO_LOAD);
     if missing.is_empty() {
         findings.ok("capabilities", "CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON are held");
-        match Program::load(Mode::Auto, Vec::new()) {
+        match Program::load(Mode::Auto) {
             Ok(Loaded { program, .. }) => examine_programs(findings, program),
             Err(error) => findings.fail(
                 "admission program",
