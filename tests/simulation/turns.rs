@@ -222,6 +222,25 @@ fn the_second_tls_request_is_judged_once_the_answer_to_the_first_is_seen() {
 }
 
 #[test]
+fn short_calls_of_one_length_are_judged_although_some_went_unanswered() {
+    let mut host = Host::new("");
+    for (len, verdict) in [(40, Verdict::Drop), (1024, Verdict::Pass)] {
+        for is_tls in [false, true] {
+            host.connect();
+            let call = if is_tls { record(23, len) } else { vec![b'*'; len.into()] };
+            if is_tls {
+                host.ask(&record(22, 512));
+                host.answer(&[record(22, 90), record(23, 900)].concat());
+                host.ask(&[record(20, 1), record(23, 53)].concat());
+            }
+            assert_eq!([host.ask(&call), host.ask(&call)], [Verdict::Pass; 2]);
+            [250, 100].into_iter().for_each(|len| host.answer(&record(23, len)));
+            assert_eq!(host.ask(&call), verdict, "{len} bytes, TLS: {is_tls}");
+        }
+    }
+}
+
+#[test]
 fn postgres_is_held_only_between_transactions() {
     let mut host = Host::new("");
     host.ask(b"\0\0\0\x10\0\x03\0\0user\0a\0\0");

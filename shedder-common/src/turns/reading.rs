@@ -13,6 +13,9 @@ use crate::{
 /// OpenSSL sends two tickets, and a client may go on sending between them.
 const DOUBTS: u8 = 2;
 const CONTINUE_LEN: u32 = "HTTP/1.1 100 Continue\r\n\r\n".len() as u32;
+/// A full segment on the narrowest path that Linux believes in. Shorter ones of one length are
+/// messages, such as HTTP/2's calls once their headers are compressed.
+const SHORTEST_PIECE: u16 = 500;
 
 /// What new data from a client is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,7 +135,8 @@ impl<F: Frame + ?Sized> Data<'_, F> {
             }
         }
         // A sender pushes at the end of each write, and a long message comes in equal pieces.
-        let is_whole = is_in_order && packet.flags & PSH != 0 && len != slot.last_len.get();
+        let is_piece = len == slot.last_len.get() && len >= SHORTEST_PIECE;
+        let is_whole = is_in_order && packet.flags & PSH != 0 && !is_piece;
         slot.is_whole.set(is_whole.into());
         slot.last_len.set(len);
         slot.end.set(packet.seq.wrapping_add(len.into()));
