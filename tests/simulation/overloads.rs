@@ -76,6 +76,36 @@ fn goodput_recovers_from_stalls_during_overload() {
 }
 
 #[test]
+fn a_lull_in_a_spike_does_not_open_the_gate_for_what_was_dammed_up() {
+    for (seed, queue) in (1..).zip([Queue::Kernel, Queue::Inside]) {
+        for (capacity, load, lull) in [(100.0, 10.0, 0.1), (200.0, 4.0, 0.2), (2_000.0, 10.0, 0.15)]
+        {
+            // Every two seconds the clients pause, and then catch up within 20 ms.
+            let pace = move |now: f64| match now % 2.0 {
+                phase if phase < lull => 0.0,
+                phase if phase < lull + 0.02 => 1.0 + lull / 0.02,
+                _ => 1.0,
+            };
+            let demand = Box::new(move |now: f64| match now < 3.0 {
+                true => at_load(0.7),
+                false => at_load(load).map(|share| share * pace(now)),
+            });
+            let scenario = Scenario { queue, demand, ..Scenario::steady(capacity, 10, 0.7, 15.0) };
+            let what = format!("{queue:?}, {capacity}/s at {load}×, lulls of {lull} s");
+            let outcome = run(&scenario, seed);
+            // P1's own burst can be more than the service takes, and the server idles in a lull.
+            let shares = [0, 1].map(|tier| outcome.served(5..15, tier));
+            let (goodput, p99) = (outcome.goodput(5..15) / capacity, outcome.p0_p99(5..15));
+            assert!(
+                shares[0] == 1.0 && shares[1] > 0.93 && goodput > 0.9,
+                "{what}: {shares:?}, {goodput}"
+            );
+            assert!(p99 < 2.0 * (scenario.response_time() + lull), "{what}: {p99}");
+        }
+    }
+}
+
+#[test]
 fn capacity_is_found_again_when_requests_change_cost() {
     for factor in [1.5, 0.5, 0.1] {
         let cost_factor = Box::new(move |now| if now < 6.0 { 1.0 } else { factor });

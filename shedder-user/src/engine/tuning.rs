@@ -270,6 +270,8 @@ tunables! {
     LEVEL_PATIENCE: Seconds = 0.2 in 0.1..=1.0;
     /// Demand within this much of proven throughput fits, and needs no metering.
     FITTING_DEMAND: Share = 0.9 in 0.7..=1.0;
+    /// So must its mean over this long. A lull in a tenfold spike may then last over twice as long.
+    LULL_MEMORY: Seconds = 0.25 in 0.1..=0.5;
     /// While engaged, throughput is trusted for between one and two of these after it was last seen.
     PROOF_LIFETIME: Seconds = 1.0 in 0.5..=10.0;
     /// How long after a restart demand is known well enough to take over from the old gate.
@@ -414,6 +416,8 @@ tunables! {
     TIER_LEAD: Requests = 12.0 in 4.0..=32.0;
     /// but no more than this long's worth, for P0 waits behind them.
     LONGEST_LEAD: Seconds = 0.5 in 0.1..=1.0;
+    /// The share of that which the lowest tier gets while it fits, and is metered only in case of a lull.
+    FITTING_LEAD: Share = 0.5 in 0.2..=0.8;
     /// The bucket's clock moves in steps, so even the lowest tier's burst must cover this many.
     BURST_CLOCK_STEPS: Times = 2.0 in 1.0..=4.0;
     /// The part of that burst left to P3's retransmissions, so that first attempts go before them.

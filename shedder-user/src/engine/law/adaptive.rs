@@ -16,6 +16,7 @@ use crate::{
     config::{Combine, Rate, SignalKind},
     engine::{
         Gate,
+        estimators::fade,
         memory::Learnt,
         reading::{Backlog, Reading},
         tuning::*,
@@ -27,6 +28,8 @@ pub struct Adaptive {
     loops: Vec<Loop>,
     ceiling: Ceiling,
     keep: Tier,
+    /// A fading mean of each tier's load with the higher ones', which a lull does not end at once.
+    recent_load: [PerSecond; 4],
     refused_at: Option<Duration>,
     /// The loop that sets the rate, by its [`Loop::key`], and the throughput that it holds to.
     held: Option<(u64, PerSecond)>,
@@ -43,6 +46,7 @@ impl Adaptive {
             loops: Vec::new(),
             ceiling: Ceiling::default(),
             keep: Tier::P3,
+            recent_load: [0.0; 4],
             refused_at: None,
             held: None,
             inherited_for: None,
@@ -73,6 +77,10 @@ impl Adaptive {
 
     pub fn decide(&mut self, now: Duration, situation: &Situation) -> Decision {
         let (traffic, open) = (situation.traffic, Decision::open(situation, Reading::pressure));
+        let (demand, load) = (traffic.demand(), traffic.load());
+        for (recent, load) in self.recent_load.iter_mut().zip(load) {
+            *recent += fade(traffic.elapsed, LULL_MEMORY) * (load - *recent);
+        }
         let tightest = self.regulate(situation, &open);
         let regulators = || self.loops.iter().map(|control| &control.regulator);
         let open = Decision {
@@ -87,7 +95,6 @@ impl Adaptive {
             (self.keep, self.refused_at) = (Tier::P3, None);
             return self.under_ceiling(situation, open);
         };
-        let (demand, load) = (traffic.demand(), traffic.load());
         let ungated = |tier: Tier| load[tier.index()] - demand[tier.index()];
         let in_all = allowance.capacity + ungated(Tier::P3);
         // What such a tier gave up would only go to lower ones' open connections.
@@ -95,7 +102,11 @@ impl Adaptive {
             load[tier.index()] < FITTING_DEMAND * in_all
                 && 2.0 * (ungated(Tier::P3) - ungated(tier)) > in_all
         };
-        let fits = |tier: &Tier| allowance.fits(load[tier.index()]) || is_blameless(*tier);
+        // What a lull has dammed up comes at once, so a tier stays metered for a moment after it fits.
+        let fits = |tier: &Tier| {
+            allowance.fits(load[tier.index()].max(self.recent_load[tier.index()]))
+                || is_blameless(*tier)
+        };
         let assured =
             Tier::ALL.into_iter().rfind(fits).unwrap_or(Tier::P0).max(situation.eviction.shield);
         // A tier stays until the higher ones clearly take the whole rate; till then the bucket decides.
@@ -114,6 +125,7 @@ impl Adaptive {
                 meter: meter::rationing(
                     allowance.rate,
                     (assured, self.keep),
+                    allowance.fits(load[self.keep.index()]),
                     situation,
                     self.clock_step,
                 ),

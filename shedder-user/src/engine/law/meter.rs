@@ -10,9 +10,11 @@ fn nanos(seconds: Seconds) -> u32 {
 }
 
 /// Spends `rate` on the tiers down to `keep`, the higher first. Those down to `assured` always get in.
+/// If all of them fit, even the lowest has room for its chance bursts.
 pub(super) fn rationing(
     rate: PerSecond,
     (assured, keep): (Tier, Tier),
+    all_fit: bool,
     &Situation { service, traffic, .. }: &Situation,
     clock_step: Seconds,
 ) -> Meter {
@@ -30,8 +32,9 @@ pub(super) fn rationing(
     let mut allowance_ns = [nanos(RETRY_BURST * base); 5];
     for tier in Tier::ALL {
         let ranks_above_keep = keep.index().saturating_sub(tier.index()) as f64;
+        let leads = ranks_above_keep.max(if all_fit { FITTING_LEAD } else { 0.0 });
         allowance_ns[tier.index()] =
-            if tier <= assured { Meter::UNLIMITED } else { nanos(base + ranks_above_keep * lead) };
+            if tier <= assured { Meter::UNLIMITED } else { nanos(base + leads * lead) };
     }
     Meter {
         cost_ns: traffic.attempt_costs().map(|cost| nanos(token * cost)),
