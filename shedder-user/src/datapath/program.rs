@@ -31,6 +31,9 @@ pub type DebugLog = aya_log::EbpfLogger<&'static dyn log::Log>;
 /// The most instructions that the kernel verifies of one program.
 pub const VERIFIER_LIMIT: u32 = 1_000_000;
 
+/// glibc keeps an ended thread's stack, and one of the default size can be a resident huge page.
+const VERIFYING_STACK_BYTES: usize = 512 << 10;
+
 /// The loaded admission programs. Until rules are installed they pass everything.
 pub struct Program {
     ebpf: Ebpf,
@@ -215,10 +218,11 @@ fn verify(ebpf: &mut Ebpf, mode: Mode, others: &[&str]) -> Result<Vec<Presence>>
     let ids = std::thread::scope(|scope| {
         let mut threads = Vec::new();
         for (name, program) in ebpf.programs_mut() {
+            let builder = std::thread::Builder::new().stack_size(VERIFYING_STACK_BYTES);
             if is_needed(name) {
-                threads.push(scope.spawn(move || load(program)));
+                threads.push(builder.spawn_scoped(scope, move || load(program))?);
             } else if others.contains(&name) {
-                scope.spawn(move || load(program));
+                builder.spawn_scoped(scope, move || load(program))?;
             }
         }
         threads
