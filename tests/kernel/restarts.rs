@@ -86,7 +86,7 @@ impl Overloaded {
                 while admitted_at.is_none() && !is_over.load(Ordering::Relaxed) {
                     let tried = wire::connect(&pair.client, at(false, PORT), None, Some(Tier::P3));
                     admitted_at = tried.is_ok().then(|| start.elapsed());
-                    sleep(millis(5));
+                    sleep(millis(1));
                 }
             });
             let mut outcome = daemon.process.stop(signal).map(drop);
