@@ -99,6 +99,7 @@ impl Guard {
             self.maps.set_gate(SERVICE, gate.keep, gate.meter);
         }
         self.probes = output.probes;
+        outcome.evicted += output.evictions.map_or(0, |order| order.count);
         for event in output.events {
             writeln!(outcome.log, "{now:.2} {event}").expect("a string takes it");
         }

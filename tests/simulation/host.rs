@@ -323,6 +323,7 @@ impl Host<'_> {
                 true => Ok(self.timing.take(self.now)),
                 false => Err("it cannot attach".into()),
             }),
+            evictable: Some(self.scenario.evictable),
             ..Observation::default()
         };
         let Some(guard) = &mut self.guard else { return };

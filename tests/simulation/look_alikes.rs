@@ -20,6 +20,7 @@ fn assert_left_alone(scenario: impl Fn() -> Scenario) {
         let outcome = run(&scenario, seed);
         let refused = outcome.refused_share(0..scenario.seconds as usize);
         assert!(refused <= 0.001, "{queue:?}: {refused}\n{}", outcome.log);
+        assert_eq!(outcome.evicted, 0, "{queue:?}\n{}", outcome.log);
     }
 }
 
@@ -42,6 +43,21 @@ fn pauses() {
         let stalls = || vec![3.0..3.0 + pause, 15.0..15.0 + pause];
         let steady = || Scenario::steady(400.0, 10, 0.6, 25.0);
         assert_left_alone(|| Scenario { stalls: stalls(), backlog, ..steady() });
+    }
+}
+
+#[test]
+fn pauses_evict_nothing() {
+    for (pause, load, uses_cpu) in
+        [(1.5, 0.3, false), (1.5, 0.3, true), (0.25, 0.85, false), (3.0, 0.8, true)]
+    {
+        assert_left_alone(|| Scenario {
+            settings: Some("evict = ['P3']"),
+            evictable: [0, 0, 0, 100],
+            stalls: std::iter::once(3.0..3.0 + pause).collect(),
+            uses_cpu,
+            ..Scenario::steady(400.0, 4, load, 25.0)
+        });
     }
 }
 

@@ -20,6 +20,7 @@ pub struct Tally {
 pub struct Outcome {
     pub by_second: Vec<[Tally; 4]>,
     pub p0_overload_ticks: u32,
+    pub evicted: usize,
     /// All that the engine announced, with the time.
     pub log: String,
     /// What it said at the end.

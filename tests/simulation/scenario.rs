@@ -70,6 +70,8 @@ pub struct Scenario {
     pub flood: (ByTime<f64>, usize),
     /// Whether each tier's clients keep their connections in a pool.
     pub kept_alive: bool,
+    /// For each tier, idle connections that could be closed.
+    pub evictable: [usize; 4],
     pub round_trip: f64,
     /// Clients retransmit their SYN after 1 and 3 s if this allows.
     pub deadline: f64,
@@ -111,6 +113,7 @@ impl Scenario {
             instant: 0.0,
             flood: (Box::new(|_| 0.0), 3),
             kept_alive: false,
+            evictable: [0; 4],
             round_trip: 0.001,
             deadline: (10.0 * workers as f64 / capacity).max(0.9),
             retries: 0,

@@ -38,6 +38,10 @@ impl Eviction {
         self.evictable = evictable;
     }
 
+    pub fn is_under_way(&self) -> bool {
+        self.round.is_some()
+    }
+
     /// Called on every tick. `kept` and the tiers above it are spared.
     pub fn step(
         &mut self,

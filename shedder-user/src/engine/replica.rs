@@ -175,7 +175,10 @@ impl Engine {
         }
         // An override promises that the tiers it keeps are served.
         let kept = self.overridden.filter(|it| now < it.until).map_or(Tier::P0, |it| it.keep);
-        let is_strained = self.decision.strained && !self.paused;
+        // Closing cannot be undone, so it begins only in an overload. It then goes on until the strain ends.
+        let is_needed =
+            self.decision.overloaded || self.decision.strained && self.eviction.is_under_way();
+        let is_strained = is_needed && !self.paused && !self.signals.traffic.timed.is_stalled;
         output.evictions =
             self.eviction.step(now, is_strained, self.signals.traffic.refused > 0, kept);
         output

@@ -426,7 +426,7 @@ tunables! {
 
 // Eviction.
 tunables! {
-    /// Strain that must add up before the first connection is closed. A burst ends sooner.
+    /// Overload that must add up before the first connection is closed. A burst ends sooner.
     EVICTION_PATIENCE: Seconds = 0.4 in 0.2..=5.0;
     /// The time between rounds, in which the last one's effect shows.
     EVICTION_ROUND: Seconds = 0.1 in 0.05..=1.0;

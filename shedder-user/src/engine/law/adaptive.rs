@@ -85,6 +85,7 @@ impl Adaptive {
         let regulators = || self.loops.iter().map(|control| &control.regulator);
         let open = Decision {
             strained: regulators().any(|regulator| regulator.is_strained()),
+            overloaded: regulators().any(|regulator| regulator.is_overloaded),
             draining: regulators().any(|it| it.is_strained() && it.is_draining()),
             stalled: regulators().any(|regulator| regulator.detector.is_stalled(traffic)),
             futility: regulators().find_map(|regulator| regulator.futility),

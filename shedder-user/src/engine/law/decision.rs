@@ -30,6 +30,8 @@ pub struct Decision {
     pub deciding: Option<SignalKind>,
     /// Whether the service is over a limit now, whatever is being done about it.
     pub strained: bool,
+    /// Whether that will not pass by itself, as what a pause or a burst has left does.
+    pub overloaded: bool,
     /// Whether it is working off a backlog.
     pub draining: bool,
     /// Whether a backlog stands and nothing in it is served.
@@ -55,6 +57,7 @@ impl Default for Decision {
             pressure: None,
             deciding: None,
             strained: false,
+            overloaded: false,
             draining: false,
             stalled: false,
             rate: None,

@@ -87,6 +87,12 @@ impl Detector {
         self.silence > STALL.max(STALL_RESPONSES * traffic.timed.response_time)
     }
 
+    /// Whether a backlog that no stall left is deep enough to lose clients, and is not new.
+    pub fn has_long_stood(&self, strain: &Strain) -> bool {
+        let is_old = |it: Episode| it.since_stall.is_none() && it.seconds >= STANDING_PATIENCE;
+        strain.wait >= HARMFUL_WAIT && self.episode.is_some_and(is_old)
+    }
+
     /// Discards the evidence so far.
     pub fn start_over(&mut self) {
         self.episode =

@@ -31,7 +31,8 @@ impl Ladder {
         });
         let keep = self.step(now, settings, open.pressure).max(situation.eviction.shield);
         let strained = open.pressure.is_some_and(|pressure| pressure >= settings.thresholds[0]);
-        Decision { gate: Gate::keeping(keep), shedding: keep < Tier::P3, strained, ..open }
+        let (gate, overloaded) = (Gate::keeping(keep), strained);
+        Decision { gate, shedding: keep < Tier::P3, strained, overloaded, ..open }
     }
 
     /// The shortest of the last few waits in the queue. A chance burst must not take a whole tier away.

@@ -22,6 +22,8 @@ pub(super) struct Regulator {
     seconds_over: Seconds,
     seconds_quiet: Seconds,
     is_strained: bool,
+    /// Whether the strain will not pass by itself.
+    pub is_overloaded: bool,
     pub hold: Option<Hold>,
     /// Why it let go of a backlog that still stands.
     pub futility: Option<Futility>,
@@ -63,6 +65,8 @@ impl Regulator {
         let is_level = matches!(strain.aim, Aim::Limit);
         self.is_strained =
             is_over && (is_level || self.hold.is_some() || strain.is_conclusive && !is_stalled);
+        let persists = || self.detector.has_long_stood(strain) && !self.is_draining();
+        self.is_overloaded = self.is_strained && (is_level || self.hold.is_some() || persists());
 
         let mut hold = self.hold.take().or_else(|| self.engage(traffic, strain))?;
         let allowance = hold.step(traffic, strain, previous, &self.detector, enforced);
