@@ -62,6 +62,30 @@ fn pauses_evict_nothing() {
 }
 
 #[test]
+fn a_capacity_that_was_measured_in_a_slow_spell_is_dropped_once_beaten() {
+    // The load before the spell, between it and the rise, and then.
+    for loads in [[0.1, 0.1, 0.6], [0.1, 0.02, 0.5]] {
+        for queue in [Queue::Kernel, Queue::Inside] {
+            let load = move |now: f64| loads[usize::from(now > 16.0) + usize::from(now > 130.0)];
+            let scenario = Scenario {
+                queue,
+                cost_factor: Box::new(|now| if (10.0..16.0).contains(&now) { 20.0 } else { 1.0 }),
+                demand: Box::new(move |now| at_load(load(now))),
+                ..Scenario::steady(800.0, 8, 0.0, 140.0)
+            };
+            let outcome = run(&scenario, 1);
+            assert!(outcome.refused(10..17) > 0.0, "{queue:?}: the spell measured nothing");
+            assert_eq!(
+                (outcome.refused(30..140), outcome.headroom),
+                (0.0, None),
+                "{}",
+                outcome.log
+            );
+        }
+    }
+}
+
+#[test]
 fn a_tenfold_rise_within_capacity() {
     for cost in [Cost::Constant, Cost::Lognormal] {
         let demand = || from_3s(at_load(0.08), at_load(0.8));

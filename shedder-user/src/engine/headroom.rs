@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     estimators::{Traffic, fade},
-    tuning::{HEADROOM_MEMORY, PerSecond, Seconds},
+    tuning::{BEATEN, HEADROOM_MEMORY, PerSecond, Seconds},
 };
 use crate::config::Rate;
 
@@ -16,6 +16,11 @@ pub struct Headroom {
     pub age: Seconds,
 }
 
+/// A service that has delivered clearly more was measured in a slow spell, or has been given more since.
+pub(super) fn is_beaten(capacity: PerSecond, proven: PerSecond) -> bool {
+    proven > BEATEN * capacity
+}
+
 #[derive(Default)]
 pub(super) struct Gauge {
     /// The work that reaches the service.
@@ -25,13 +30,15 @@ pub(super) struct Gauge {
 }
 
 impl Gauge {
-    /// `measured` is the law's capacity, and its age.
+    /// `measured` is the law's capacity, and its age. `proven` is [`super::law::Decision::proven`].
     pub fn step(
         &mut self,
         now: Duration,
         traffic: &Traffic,
         measured: Option<(PerSecond, Seconds)>,
+        proven: PerSecond,
     ) {
+        self.measured.take_if(|(work, ..)| is_beaten(*work, proven));
         let rate = (traffic.work.arrived + traffic.work.later) / traffic.elapsed;
         self.load += fade(traffic.elapsed, HEADROOM_MEMORY) * (rate - self.load);
         if let Some((work, age)) = measured

@@ -394,6 +394,8 @@ tunables! {
     CEILING_LEAD: Share = 0.12 in 0.05..=0.5;
     /// How long a measured capacity is trusted.
     CAPACITY_LIFETIME: Seconds = 3600.0 in 60.0..=86400.0;
+    /// It is dropped once the service has delivered this many times as much, which is beyond its error.
+    BEATEN: Times = 1.25 in 1.1..=2.0;
     /// A queue seen for this share of the time bounds capacity,
     BUSY_SHARE: Share = 0.05 in 0.02..=0.3;
     /// if that adds up to this long.

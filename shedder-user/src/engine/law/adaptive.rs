@@ -151,7 +151,8 @@ impl Adaptive {
         let has_leapt = proven > 0.0 && traffic.load()[3] > SPIKE * proven;
         let change = if has_leapt { traffic.elapsed } else { -ALERT_TIME * traffic.elapsed };
         self.seconds_alert = (self.seconds_alert + change).clamp(0.0, ALERT_TIME);
-        let open = Decision { is_alert: has_leapt && self.seconds_alert < ALERT_TIME, ..open };
+        let open =
+            Decision { is_alert: has_leapt && self.seconds_alert < ALERT_TIME, proven, ..open };
         let limit = self.ceiling.step(traffic, has_queue, proven);
         let Some(limit) = limit.filter(|_| open.pressure.is_some()) else { return open };
         let meter = meter::capping(limit, traffic, self.clock_step);

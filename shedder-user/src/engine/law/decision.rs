@@ -5,8 +5,11 @@ use shedder_common::Tier;
 use crate::{
     config::{Combine, Rate, Service, SignalKind},
     engine::{
-        Futility, Gate, TICK, estimators::Traffic, eviction::Terms, reading::Reading,
-        tuning::LEAST_RATE,
+        Futility, Gate, TICK,
+        estimators::Traffic,
+        eviction::Terms,
+        reading::Reading,
+        tuning::{LEAST_RATE, PerSecond},
     },
 };
 
@@ -39,6 +42,8 @@ pub struct Decision {
     /// The connections a second being admitted, and what the service is thought to manage.
     pub rate: Option<Rate>,
     pub capacity: Option<Rate>,
+    /// The most work a second that the service has delivered of late. Zero while the law is engaged.
+    pub proven: PerSecond,
     pub p0_overload: bool,
     /// Whether too little has been seen since a restart to replace the gate from before it.
     pub is_provisional: bool,
@@ -62,6 +67,7 @@ impl Default for Decision {
             stalled: false,
             rate: None,
             capacity: None,
+            proven: 0.0,
             p0_overload: false,
             is_provisional: false,
             is_alert: false,
