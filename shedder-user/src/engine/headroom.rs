@@ -17,8 +17,8 @@ pub struct Headroom {
 }
 
 /// A service that has delivered clearly more was measured in a slow spell, or has been given more since.
-pub(super) fn is_beaten(capacity: PerSecond, proven: PerSecond) -> bool {
-    proven > BEATEN * capacity
+pub(super) fn is_beaten(capacity: PerSecond, calm_peak: PerSecond) -> bool {
+    calm_peak > BEATEN * capacity
 }
 
 #[derive(Default)]
@@ -30,15 +30,15 @@ pub(super) struct Gauge {
 }
 
 impl Gauge {
-    /// `measured` is the law's capacity, and its age. `proven` is [`super::law::Decision::proven`].
+    /// `measured` is the law's capacity, and its age. `calm_peak` is [`super::law::Decision::calm_peak`].
     pub fn step(
         &mut self,
         now: Duration,
         traffic: &Traffic,
         measured: Option<(PerSecond, Seconds)>,
-        proven: PerSecond,
+        calm_peak: PerSecond,
     ) {
-        self.measured.take_if(|(work, ..)| is_beaten(*work, proven));
+        self.measured.take_if(|(work, ..)| is_beaten(*work, calm_peak));
         let rate = (traffic.work.arrived + traffic.work.later) / traffic.elapsed;
         self.load += fade(traffic.elapsed, HEADROOM_MEMORY) * (rate - self.load);
         if let Some((work, age)) = measured

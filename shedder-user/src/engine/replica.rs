@@ -185,7 +185,12 @@ impl Engine {
     }
 
     fn record(&mut self, now: Duration, observation: &Observation) -> Option<Event> {
-        self.headroom.step(now, &self.signals.traffic, self.law.measured(), self.decision.proven);
+        self.headroom.step(
+            now,
+            &self.signals.traffic,
+            self.law.measured(),
+            self.decision.calm_peak,
+        );
         let shedding = self.stance.shedding.then(|| {
             let began = self.chronicle.open().map_or(now, |episode| episode.began);
             let measured = self

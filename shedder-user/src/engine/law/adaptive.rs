@@ -17,6 +17,7 @@ use crate::{
     engine::{
         Gate,
         estimators::fade,
+        headroom::is_beaten,
         memory::Learnt,
         reading::{Backlog, Reading},
         tuning::*,
@@ -37,6 +38,8 @@ pub struct Adaptive {
     inherited_for: Option<Seconds>,
     /// For how long demand has been far above what is proven.
     seconds_alert: Seconds,
+    /// The highest throughput of late while no spike could have been misread.
+    calm_peak: PerSecond,
 }
 
 impl Adaptive {
@@ -51,6 +54,7 @@ impl Adaptive {
             held: None,
             inherited_for: None,
             seconds_alert: 0.0,
+            calm_peak: 0.0,
         }
     }
 
@@ -145,14 +149,20 @@ impl Adaptive {
     fn under_ceiling(&mut self, situation: &Situation, open: Decision) -> Decision {
         let queue = situation.readings.iter().find_map(Reading::queue);
         let has_queue = queue.is_some_and(|queue| queue.counted && queue.len >= 1.0);
-        let proven =
-            self.loops.iter().map(|it| it.regulator.detector.in_all.proven).fold(0.0, f64::max);
+        let throughputs = || self.loops.iter().map(|it| it.regulator.detector.in_all);
+        let proven = throughputs().map(|it| it.proven).fold(0.0, f64::max);
         let traffic = situation.traffic;
         let has_leapt = proven > 0.0 && traffic.load()[3] > SPIKE * proven;
         let change = if has_leapt { traffic.elapsed } else { -ALERT_TIME * traffic.elapsed };
         self.seconds_alert = (self.seconds_alert + change).clamp(0.0, ALERT_TIME);
-        let open =
-            Decision { is_alert: has_leapt && self.seconds_alert < ALERT_TIME, proven, ..open };
+        // Only what got through every backlog was delivered: an empty accept queue passes all that comes.
+        let delivered = throughputs().map(|it| it.certain).reduce(f64::min);
+        let in_calm = delivered.filter(|_| !has_leapt && open.pressure < Some(1.0));
+        self.calm_peak *= 1.0 - fade(traffic.elapsed, PROOF_MEMORY);
+        self.calm_peak = self.calm_peak.max(in_calm.unwrap_or(0.0));
+        self.ceiling.measured.take_if(|it| is_beaten(it.capacity, self.calm_peak));
+        let is_alert = has_leapt && self.seconds_alert < ALERT_TIME;
+        let open = Decision { is_alert, calm_peak: self.calm_peak, ..open };
         let limit = self.ceiling.step(traffic, has_queue, proven);
         let Some(limit) = limit.filter(|_| open.pressure.is_some()) else { return open };
         let meter = meter::capping(limit, traffic, self.clock_step);

@@ -5,7 +5,6 @@
 
 use crate::engine::{
     estimators::{Traffic, fade},
-    headroom::is_beaten,
     tuning::*,
 };
 
@@ -46,9 +45,7 @@ impl Ceiling {
         self.seen = std::array::from_fn(|index| self.seen[index] * kept + tick[index]);
         self.measured =
             self.measured.map(|it| Measured { age: it.age + elapsed, ..it }).filter(|it| {
-                it.age < CAPACITY_LIFETIME
-                    && !is_beaten(it.capacity, proven)
-                    && it.response_time <= CEILING_MARGIN * response_time
+                it.age < CAPACITY_LIFETIME && it.response_time <= CEILING_MARGIN * response_time
             });
 
         // A service has a queue only while it is busy, so it can do no more than it did in that time.

@@ -42,8 +42,8 @@ pub struct Decision {
     /// The connections a second being admitted, and what the service is thought to manage.
     pub rate: Option<Rate>,
     pub capacity: Option<Rate>,
-    /// The most work a second that the service has delivered of late. Zero while the law is engaged.
-    pub proven: PerSecond,
+    /// The most work a second that the service has lately delivered in calm. Zero while the law is engaged.
+    pub calm_peak: PerSecond,
     pub p0_overload: bool,
     /// Whether too little has been seen since a restart to replace the gate from before it.
     pub is_provisional: bool,
@@ -67,7 +67,7 @@ impl Default for Decision {
             stalled: false,
             rate: None,
             capacity: None,
-            proven: 0.0,
+            calm_peak: 0.0,
             p0_overload: false,
             is_provisional: false,
             is_alert: false,
