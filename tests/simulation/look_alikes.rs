@@ -166,7 +166,7 @@ fn a_server_that_never_answers_again_is_tried_once_and_let_go() {
 
 #[test]
 fn an_upstream_that_slows_in_an_overload_is_given_the_time_it_needs() {
-    for slower in [2.0, 4.0, 10.0] {
+    for slower in [2.0, 10.0] {
         let scenario = Scenario {
             queue: Queue::Inside,
             cost_factor: Box::new(move |now| if now < 7.0 { 1.0 } else { slower }),

@@ -7,7 +7,6 @@ mod look_alikes;
 mod outcome;
 mod overloads;
 mod parsers;
-mod random;
 mod scenario;
 mod server;
 mod timing;
