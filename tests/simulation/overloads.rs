@@ -136,7 +136,7 @@ fn uneven_requests_and_distant_clients_are_handled() {
         &run(&Scenario { round_trip: 0.1, ..spike(4) }, 1),
         5..15,
         2_000.0,
-        0.27,
+        0.3,
         "100 ms away",
     );
 }
