@@ -1,4 +1,4 @@
-//! Other people's programs on test hosts: nginx, HAProxy, Caddy, Node and nftables.
+//! Other people's programs on test hosts: nginx, HAProxy, Caddy and nftables.
 
 use std::{fs, process::Stdio};
 
@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::{
     host::{Host, Process, Side},
-    secs, source, wait_until,
+    secs, wait_until,
 };
 
 pub const CADDY_OPTIONS: &str = "admin off\nauto_https off";
@@ -71,12 +71,6 @@ impl Peer {
         let config = format!("{{\n{CADDY_OPTIONS}\n{options}\n}}\n{config}");
         let run = "exec caddy run --config config --adapter caddyfile 2>log";
         Self::start(host, port, &config, "sh", &["-c", run])
-    }
-
-    /// Node's `http` server, computing for 2.5 ms a request.
-    pub fn node(host: &Host, port: u16) -> Result<Self> {
-        let script = fs::read_to_string(source("tests/fixtures/server.js"))?;
-        Self::start(host, port, &script, "node", &["config", &port.to_string()])
     }
 }
 

@@ -27,7 +27,7 @@ use crate::{
 pub const RESPONSE: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nok\n";
 const BLOCKED_WORKERS: u32 = 8;
 
-/// Microseconds of the server's capacity that a request takes. A line on standard input changes it.
+/// Microseconds of the server's capacity that a request takes.
 static COST: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -56,10 +56,6 @@ impl Server {
         wait_for_listener(host, port)?;
         Ok(server)
     }
-
-    pub fn set_capacity(&mut self, capacity: f64) -> Result<()> {
-        Ok(writeln!(self.0.0.stdin.as_mut().context("no standard input")?, "{capacity}")?)
-    }
 }
 
 /// A listener for IPv4 and IPv6 on the calling thread's host.
@@ -73,8 +69,7 @@ pub fn listen(port: u16) -> io::Result<TcpListener> {
 
 /// Serves until standard input ends.
 pub fn serve(style: Style, port: u16, capacity: f64) -> Result<()> {
-    let set_capacity = |capacity: f64| COST.store((1e6 / capacity) as u64, Ordering::Relaxed);
-    set_capacity(capacity);
+    COST.store((1e6 / capacity) as u64, Ordering::Relaxed);
     crate::load::raise_descriptor_limit()?;
     let listener = listen(port)?;
     match style {
@@ -98,10 +93,7 @@ pub fn serve(style: Style, port: u16, capacity: f64) -> Result<()> {
         }
         Style::Eager => _ = thread::spawn(move || read_eagerly(listener)),
     }
-    for line in io::stdin().lines() {
-        set_capacity(line?.parse()?);
-    }
-    Ok(())
+    Ok(io::copy(&mut io::stdin(), &mut io::sink()).map(drop)?)
 }
 
 fn cost() -> Duration {

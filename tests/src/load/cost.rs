@@ -2,31 +2,50 @@
 
 use std::{f64::consts::TAU, time::Duration};
 
-use shedder_common::Tier;
+use fastrand::Rng;
+
+/// How costs spread about their mean.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Spread {
+    Constant,
+    Exponential,
+    /// With this σ.
+    Lognormal(f64),
+    /// One request in ten costs ten times as much as the others.
+    Uneven,
+}
+
+impl Spread {
+    /// Its mean is 1.
+    pub fn draw(self, random: &mut Rng) -> f64 {
+        match self {
+            Self::Constant => 1.0,
+            Self::Exponential => -(1.0 - random.f64()).ln(),
+            Self::Lognormal(sigma) => {
+                // The Box-Muller transform.
+                let radius = (2.0 * Self::Exponential.draw(random)).sqrt();
+                (sigma * radius * (TAU * random.f64()).cos() - sigma * sigma / 2.0).exp()
+            }
+            Self::Uneven => (if random.u8(..10) == 0 { 10.0 } else { 1.0 }) / 1.9,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Cost {
-    /// The mean for each tier.
-    pub by_tier: [Duration; 4],
-    /// Lognormal with σ = 1, so that one request in a hundred costs over six times the mean.
-    pub uneven: bool,
+    pub mean: Duration,
+    pub spread: Spread,
     /// Until this time, costs are multiplied by this factor.
     pub at_first: (Duration, f64),
 }
 
 impl Cost {
-    pub fn constant(cost: Duration) -> Self {
-        Self { by_tier: [cost; 4], uneven: false, at_first: (Duration::ZERO, 1.0) }
+    pub fn constant(mean: Duration) -> Self {
+        Self { mean, spread: Spread::Constant, at_first: (Duration::ZERO, 1.0) }
     }
 
-    pub(super) fn draw(&self, at: Duration, tier: Tier, random: &mut fastrand::Rng) -> Duration {
+    pub(super) fn draw(&self, at: Duration, random: &mut Rng) -> Duration {
         let (until, early_factor) = self.at_first;
-        let mut factor = if at < until { early_factor } else { 1.0 };
-        if self.uneven {
-            // The Box-Muller transform.
-            let normal = (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (TAU * random.f64()).cos();
-            factor *= (normal - 0.5).exp();
-        }
-        self.by_tier[tier as usize].mul_f64(factor)
+        self.mean.mul_f64(self.spread.draw(random) * if at < until { early_factor } else { 1.0 })
     }
 }

@@ -79,6 +79,11 @@ impl Records {
         })
     }
 
+    /// Infinite if none was served.
+    pub fn p0_p99_millis(&self, window: Range<Duration>) -> f64 {
+        self.by_tier(window)[0].p99.map_or(f64::INFINITY, |p99| p99.as_secs_f64() * 1e3)
+    }
+
     /// Requests served a second.
     pub fn goodput(&self, window: Range<Duration>) -> f64 {
         let served: usize = self.by_tier(window.clone()).iter().map(|tier| tier.served).sum();

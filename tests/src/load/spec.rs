@@ -106,7 +106,7 @@ impl Load {
     }
 
     pub(super) fn request(&self, at: Duration, tier: Tier, random: &mut fastrand::Rng) -> Record {
-        Record::due(at, tier, self.cost.map(|cost| cost.draw(at, tier, random)))
+        Record::due(at, tier, self.cost.map(|cost| cost.draw(at, random)))
     }
 
     pub(super) fn schedule(&self) -> Vec<Record> {

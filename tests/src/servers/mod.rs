@@ -1,7 +1,6 @@
 //! Unmodified servers from Debian's packages, running applications whose requests say what they cost.
 
 mod fronts;
-mod held_out;
 mod recipes;
 mod running;
 mod spec;

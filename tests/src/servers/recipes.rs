@@ -53,13 +53,6 @@ pub(super) fn start(spec: Spec, pair: &Pair, directory: &Path) -> Result<(Tree, 
             let postgres = site.postgres(5432)?;
             (site.pgbouncer(mode)?, Some(postgres))
         }
-        Kind::Apache => (site.apache()?, None),
-        Kind::Lighttpd => (site.lighttpd()?, None),
-        Kind::Uwsgi => (site.uwsgi()?, None),
-        Kind::Waitress => (site.waitress()?, None),
-        Kind::Uvicorn => (site.uvicorn()?, None),
-        Kind::Puma => (site.puma()?, None),
-        Kind::Starman => (site.starman()?, None),
         Kind::Threads(quirk) => {
             quirk.prepare(pair)?;
             (site.threads(quirk)?, None)
@@ -68,7 +61,7 @@ pub(super) fn start(spec: Spec, pair: &Pair, directory: &Path) -> Result<(Tree, 
 }
 
 /// A packaged file, with the first of each text replaced.
-pub(super) fn packaged(path: &str, changes: &[(&str, &str)]) -> Result<String> {
+fn packaged(path: &str, changes: &[(&str, &str)]) -> Result<String> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {path}"))?;
     changes.iter().try_fold(text, |text, (stock, ours)| {
         ensure!(text.contains(stock), "{path} is not as packaged: it lacks {stock:?}");

@@ -43,18 +43,6 @@ pub enum Kind {
     Pgbouncer,
     /// Likewise with transaction pooling, without which clients cannot keep their connections.
     PgbouncerByTransaction,
-    /// Prefork, with mod_php.
-    Apache,
-    /// lighttpd, then php-cgi on a Unix socket.
-    Lighttpd,
-    /// Its workers accept HTTP themselves, from a backlog of 100.
-    Uwsgi,
-    /// Threads behind an event loop, which stops accepting at 100 connections.
-    Waitress,
-    /// asyncio, with a pool of slots.
-    Uvicorn,
-    Puma,
-    Starman,
     /// The lab's own, with a thread a connection in front of a pool.
     Threads(Quirk),
 }
@@ -69,9 +57,6 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// What a request costs most servers.
-    pub const USUAL_COST: Duration = millis(50);
-
     /// Sized so that one CPU can offer several times its capacity.
     pub const fn of(kind: Kind) -> Self {
         match kind {
@@ -79,7 +64,7 @@ impl Spec {
             Kind::Tls => Self { kind, workers: 10, cost: millis(100) },
             Kind::Http2 => Self { kind, workers: 5, cost: millis(100) },
             Kind::Go => Self { kind, workers: 1, cost: millis(3) },
-            _ => Self { kind, workers: 10, cost: Self::USUAL_COST },
+            _ => Self { kind, workers: 10, cost: millis(50) },
         }
     }
 

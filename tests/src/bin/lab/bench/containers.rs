@@ -16,7 +16,7 @@ use lab::{
 };
 use serde_json::json;
 
-use super::{Figures, control::p99_millis, interleave, print_header, print_row};
+use super::{Figures, interleave, print_header, print_row};
 
 const PODS: usize = 110;
 const LASTING: Duration = secs(10);
@@ -62,7 +62,7 @@ fn overload(rounds: usize) -> Result<()> {
             served(settled, 0),
             served(settled, 1),
             served(CALM, 0),
-            Figures::of(&runs, |run| p99_millis(&run[index].0, settled..end)).and_highest(0),
+            Figures::of(&runs, |run| run[index].0.p0_p99_millis(settled..end)).and_highest(0),
             Figures::of(&runs, |run| run[index].1 as f64).and_highest(0),
         ]);
     }

@@ -21,7 +21,10 @@ use lab::{
     wire,
 };
 
-use super::{CAPACITY, CONFIG, Figures, PORT, interleave, print_header, print_row};
+use super::{CONFIG, Figures, PORT, interleave, print_header, print_row};
+
+/// Requests a second that the lab's server manages.
+const CAPACITY: f64 = 400.0;
 
 /// Twice the longest pause of the daemon's slow work, so that all of it counts.
 const LASTING: Duration = secs(10);

@@ -1,12 +1,11 @@
 //! Benchmarks. Each interleaves what it compares, and prints Markdown with medians and the worst run.
 
 mod asking;
+mod batch;
 mod containers;
-mod control;
 mod daemon;
 mod figures;
 mod hooks;
-mod overload;
 mod packet;
 mod plot;
 mod refuse;
@@ -21,8 +20,7 @@ use anyhow::Result;
 use figures::{Figures, Steal, print_header, print_row};
 
 pub const PORT: u16 = 8080;
-/// Requests a second that the lab's server manages.
-pub const CAPACITY: f64 = 400.0;
+
 /// Default settings, with the client's marks trusted.
 pub const CONFIG: &str = "trust-dscp = [\"192.0.2.0/24\", \"198.51.100.0/24\"]\n[[service]]\nname = \"web\"\nports = [8080]\n";
 
@@ -32,10 +30,6 @@ enum Which {
     Packet,
     /// A SYN flood and a bulk transfer over veth in each mode, beside nftables and xdp-filter
     Hooks,
-    /// Goodput against load, beside nftables and HAProxy
-    Overload,
-    /// The adaptive law with other servers, changing costs, neighbours and floods
-    Control,
     /// The host's CPU time for each refused connection, beside nftables, nginx and HAProxy
     Refuse,
     /// The daemon's own CPU and memory
@@ -60,7 +54,7 @@ pub struct Bench {
     /// Rounds of each measurement [default: 15 for packet, 7 for asking, hooks and timing, 5 for refuse and replay, else 3]
     #[arg(long)]
     rounds: Option<usize>,
-    /// Only the rows whose name contains this
+    /// Only the rows whose name contains this; for `sockets`, seeds, workloads or families between `|`
     #[arg(long, default_value = "")]
     only: String,
     /// Run shedder in tc mode
@@ -69,6 +63,9 @@ pub struct Bench {
     /// Where to write plots
     #[arg(long, default_value = "target")]
     plots: PathBuf,
+    /// For `servers` and `sockets`, keep the daemons' logs in this directory
+    #[arg(long, value_name = "DIR")]
+    logs: Option<PathBuf>,
     #[command(flatten, next_help_heading = "For `servers`")]
     servers: servers::Options,
 }
@@ -77,11 +74,11 @@ impl Bench {
     pub fn run(self) -> Result<()> {
         let (steal, rounds) = (Steal::start()?, self.rounds.unwrap_or(3));
         lab::daemon::AT_TC.store(self.tc, std::sync::atomic::Ordering::Relaxed);
+        let logs = self.logs.as_deref();
+        logs.map(std::fs::create_dir_all).transpose()?;
         match self.which {
             Which::Packet => packet::run(self.rounds.unwrap_or(15)),
             Which::Hooks => hooks::run(self.rounds.unwrap_or(7)),
-            Which::Overload => overload::run(rounds, &self.only, &self.plots),
-            Which::Control => control::run(rounds, &self.only),
             Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),
             Which::Daemon => daemon::run(rounds, &self.only),
             Which::Timing => timing::run(self.rounds.unwrap_or(7), &self.only),
@@ -89,7 +86,7 @@ impl Bench {
             Which::Requests => requests::run(rounds, &self.only),
             Which::Containers => containers::run(rounds, &self.only),
             Which::Asking => asking::run(self.rounds.unwrap_or(7)),
-            Which::Servers => self.servers.run(rounds, &self.only),
+            Which::Servers => self.servers.run(rounds, &self.only, logs),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);
         Ok(())

@@ -1,6 +1,5 @@
 //! The proving ground: real servers, overloaded and only seeming so, with shedder and without.
 
-mod batch;
 mod cases;
 mod gateway;
 mod outcome;
@@ -12,21 +11,21 @@ mod trial;
 
 use std::{
     collections::{HashMap, hash_map::Entry},
-    fs,
     num::NonZeroUsize,
-    path::PathBuf,
+    path::Path,
 };
 
 use anyhow::{Context, Result, ensure};
 use cases::Case;
 use lab::{
     host::Pair,
-    millis,
     servers::{Capacity, Running, Spec},
 };
 use plan::Plan;
 use table::Row;
 use trial::{Stage, Trial};
+
+use super::batch;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Guards {
@@ -37,7 +36,7 @@ enum Guards {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Names of cases, parts of names, globs, `overloads`, `look-alikes`, `held-out`, `pools`, `fairness` or `proxies` [default: all]
+    /// Names of cases, parts of names, globs, `overloads`, `look-alikes`, `pools`, `fairness` or `proxies` [default: all]
     cases: Vec<String>,
     /// What protects the server
     #[arg(long, default_value = "both")]
@@ -45,29 +44,19 @@ pub struct Options {
     /// The most trials to run at once; fewer do where they would compete for the CPU
     #[arg(long, default_value = "1")]
     jobs: NonZeroUsize,
-    /// What a request costs the servers that take 50 ms; the slower they are, the more fit at once
-    #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(10..=1000))]
-    cost: Option<u64>,
-    /// Keep each trial's timeline, and its daemon's debug log, in this directory
-    #[arg(long, value_name = "DIR")]
-    logs: Option<PathBuf>,
 }
 
 impl Options {
-    pub fn run(&self, rounds: usize, only: &str) -> Result<()> {
+    pub fn run(&self, rounds: usize, only: &str, logs: Option<&Path>) -> Result<()> {
         let wanted = self.cases.iter().map(String::as_str).chain(only.split_terminator('|'));
-        let mut cases = cases::select(&wanted.collect::<Vec<_>>())?;
-        for case in cases.iter_mut().filter(|case| case.server.cost == Spec::USUAL_COST) {
-            case.server.cost = self.cost.map_or(Spec::USUAL_COST, millis);
-        }
-        self.logs.as_ref().map(fs::create_dir_all).transpose()?;
+        let cases = cases::select(&wanted.collect::<Vec<_>>())?;
         let capacities = measure_capacities(&cases)?;
         let mut rows: Vec<_> =
             cases.iter().map(|case| Row::new(case, capacities[&case.server])).collect();
         let mut failed = Vec::new();
         for round in 1..=rounds {
             eprintln!("round {round} of {rounds}");
-            failed.extend(self.run_round(round, &mut rows));
+            failed.extend(self.run_round(round, &mut rows, logs));
         }
         table::print(&rows);
         ensure!(failed.is_empty(), "these trials could not be run: {}", failed.join(" "));
@@ -75,7 +64,7 @@ impl Options {
     }
 
     /// Returns the names of the trials that could not be run.
-    fn run_round(&self, round: usize, rows: &mut [Row]) -> Vec<String> {
+    fn run_round(&self, round: usize, rows: &mut [Row], logs: Option<&Path>) -> Vec<String> {
         // The run with no shedder is first, since the other is judged against it.
         let guards = match self.guard {
             Guards::Shedder => &[true][..],
@@ -87,7 +76,7 @@ impl Options {
             let guards = if case.is_peer() { &[false] } else { guards };
             trials.extend(guards.iter().map(|&has_shedder| {
                 let plan = Plan::new(case, capacity, round as u64);
-                (index, Trial { case, plan, round, has_shedder, logs: self.logs.as_deref() })
+                (index, Trial { case, plan, round, has_shedder, logs })
             }));
         }
         // A batch lasts as long as its longest trial.

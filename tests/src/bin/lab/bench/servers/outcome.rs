@@ -13,7 +13,6 @@ use super::{
     plan::Plan,
     timeline::Timeline,
 };
-use crate::bench::control::p99_millis;
 
 /// How far from its final value the admitted rate may be, once settled.
 const SETTLED_WITHIN: f64 = 0.2;
@@ -62,11 +61,9 @@ impl Outcome {
             goodput,
             served: served(&plan.measured),
             refused: 100.0 * timeline.counts(judged).refused_share(),
-            p0_p99: p99_millis(records, plan.measured.clone()),
-            calm_p0_p99: p99_millis(
-                records,
-                Duration::ZERO..event.start - case.server.cost.min(millis(100)),
-            ),
+            p0_p99: records.p0_p99_millis(plan.measured.clone()),
+            calm_p0_p99: records
+                .p0_p99_millis(Duration::ZERO..event.start - case.server.cost.min(millis(100))),
             p0_from_onset: served(event)[0],
             settled_after: if is_held {
                 settled_after(case, event, timeline)
@@ -189,9 +186,9 @@ fn notes(case: &Case, plan: &Plan, timeline: &Timeline) -> Vec<String> {
         notes.push(format!("the quiet source got {settled:.1}%, and {in_all:.1}% from the onset"));
     }
     if case.is_peer() {
-        notes.push(format!("P0 p99 {:.0} ms", p99_millis(records, plan.measured.clone())));
+        notes.push(format!("P0 p99 {:.0} ms", records.p0_p99_millis(plan.measured.clone())));
     }
-    if matches!(case.traffic, Traffic::LongPolls(..) | Traffic::Slow(_)) {
+    if matches!(case.traffic, Traffic::LongPolls | Traffic::Slow(_)) {
         let served = background.0.iter().filter(|record| record.latency.is_some()).count();
         notes.push(format!("{served} of {} slow requests served", background.0.len()));
     }

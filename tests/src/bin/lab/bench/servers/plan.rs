@@ -3,7 +3,7 @@
 use std::{num::NonZeroU16, ops::Range, time::Duration};
 
 use lab::{
-    load::{Connections, Cost, DEADLINE, Load, Manner, mix},
+    load::{Connections, Cost, DEADLINE, Load, Manner, Spread, mix},
     secs,
     servers::{Capacity, PORT},
 };
@@ -11,8 +11,8 @@ use lab::{
 use super::cases::{Case, Incident, Traffic};
 
 pub const STUCK_PORT: u16 = PORT + 1;
-const P3_COST_FACTOR: u32 = 10;
-const UPSTREAM_SLOWDOWN: u32 = 50;
+/// One request in a hundred costs nearly three times the mean.
+const SPREAD: Spread = Spread::Lognormal(0.5);
 
 pub struct Plan {
     pub capacity: Capacity,
@@ -33,17 +33,11 @@ fn spread(rate: f64) -> [f64; 4] {
 
 /// Requests a second by tier, at `load` times capacity.
 fn rates(case: &Case, capacity: f64, load: f64) -> [f64; 4] {
-    let mut work = if case.is_overload() { mix(capacity, load) } else { spread(capacity * load) };
-    if case.traffic == Traffic::CostlyP3Alone {
-        let calm = mix(capacity, case.calm)[2];
-        (work[2], work[3]) = (calm, work[2] + work[3] - calm);
-    }
     match case.traffic {
-        Traffic::CostlyP3 | Traffic::CostlyP3Alone => work[3] /= f64::from(P3_COST_FACTOR),
-        Traffic::BackToBack => work = [0.0; 4],
-        _ => {}
+        Traffic::BackToBack => [0.0; 4],
+        _ if case.is_overload() => mix(capacity, load),
+        _ => spread(capacity * load),
     }
-    work
 }
 
 impl Plan {
@@ -59,7 +53,7 @@ impl Plan {
         let response = case.server.cost;
         let deadline = DEADLINE.max(10 * response);
         let onset = match case.traffic {
-            Traffic::SlowerUpstream | Traffic::BackToBack => secs(3),
+            Traffic::BackToBack => secs(3),
             _ => secs(3).max(25 * response),
         };
         // How long the event lasts, and how much of its start is left out.
@@ -75,7 +69,6 @@ impl Plan {
                 (secs(5).max(stall.div_f64(1.0 - case.load) + secs(1)), Duration::ZERO)
             }
             _ if case.traffic == Traffic::Multiplexed => (secs(8), Duration::ZERO),
-            _ if case.traffic == Traffic::Uneven => (secs(10), Duration::ZERO),
             _ => (secs(5), Duration::ZERO),
         };
         let tail = case.is_spike().then_some(secs(3));
@@ -87,15 +80,12 @@ impl Plan {
             seed: seed + (1 << 32),
             ..case.server.load(&[(onset, spread(before)), (lasting, spread(after))])
         };
-        let (mut cost, mut background) = (Cost::constant(response), None);
+        let (mut cost, mut background) =
+            (Cost { spread: SPREAD, ..Cost::constant(response) }, None);
         match case.traffic {
             Traffic::Plain => {}
-            Traffic::Uneven => cost.uneven = true,
-            Traffic::CostlyP3 | Traffic::CostlyP3Alone => cost.by_tier[3] *= P3_COST_FACTOR,
-            Traffic::SlowerUpstream => cost.at_first = (onset, 1.0 / f64::from(UPSTREAM_SLOWDOWN)),
             Traffic::Costlier => {
-                cost =
-                    Cost { at_first: (onset, 1.0 / 1.5), ..Cost::constant(response.mul_f64(1.5)) }
+                cost = Cost { mean: response.mul_f64(1.5), at_first: (onset, 1.0 / 1.5), ..cost }
             }
             Traffic::Pooled(connections) => load.connections = connections,
             Traffic::Multiplexed => load.connections = Connections::KeptAlive,
@@ -103,10 +93,11 @@ impl Plan {
                 load.connections = Connections::KeptAlive;
                 load.callers = (case.load * case.server.workers as f64).round() as usize;
             }
-            Traffic::LongPolls(before, after, held) => {
+            Traffic::LongPolls => {
+                let held = secs(5);
                 let (manner, cost) = (Manner::LongPoll, Some(Cost::constant(held)));
                 background =
-                    Some(Load { manner, cost, deadline: held + DEADLINE, ..beside(before, after) });
+                    Some(Load { manner, cost, deadline: held + DEADLINE, ..beside(1.0, 1.0) });
             }
             Traffic::Slow(manner) => {
                 background =
