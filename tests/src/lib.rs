@@ -14,6 +14,7 @@ pub mod frame;
 pub mod fuzz;
 pub mod host;
 pub mod integrity;
+pub mod live;
 pub mod load;
 pub mod node;
 pub mod packets;
@@ -22,8 +23,10 @@ pub mod peers;
 pub mod proxies;
 pub mod server;
 pub mod servers;
+pub mod simulation;
 pub mod timed;
 pub mod wire;
+pub mod workload;
 
 use std::{
     path::PathBuf,

@@ -21,6 +21,10 @@ enum Command {
     },
     /// Serves with a thread a connection, in front of a pool
     ServeThreads(lab::servers::threads::Threads),
+    /// Serves the workload of this name or seed
+    ServeWorkload {
+        name: String,
+    },
     /// Connects with a mark of its own, and reads until the server closes
     Call {
         target: std::net::SocketAddr,
@@ -43,6 +47,7 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Serve { style, port, capacity } => server::serve(style, port, capacity),
         Command::ServeThreads(threads) => threads.serve(),
+        Command::ServeWorkload { name } => lab::live::serve(&name),
         Command::Call { target, tier } => {
             let mut socket = lab::wire::socket(target, None, Some(tier))?;
             socket.connect_timeout(&target.into(), lab::load::DEADLINE)?;

@@ -47,6 +47,12 @@ impl Figures {
         self.show(self.0[0], decimals)
     }
 
+    /// The median, and in brackets the one that is furthest from `expected`.
+    pub fn and_furthest_from(&self, expected: f64, decimals: usize) -> String {
+        let [lowest, highest] = [self.0[0], self.0[self.0.len() - 1]];
+        self.show(if expected - lowest > highest - expected { lowest } else { highest }, decimals)
+    }
+
     /// The median, and the highest in brackets.
     pub fn and_highest(&self, decimals: usize) -> String {
         self.show(self.0[self.0.len() - 1], decimals)

@@ -11,7 +11,9 @@ mod plot;
 mod refuse;
 mod replay;
 mod requests;
+mod score;
 mod servers;
+mod sockets;
 mod timing;
 
 use std::path::PathBuf;
@@ -30,6 +32,10 @@ enum Which {
     Packet,
     /// A SYN flood and a bulk transfer over veth in each mode, beside nftables and xdp-filter
     Hooks,
+    /// A thousand simulated workloads, against no protection and an ideal queue
+    Score,
+    /// Such workloads on real sockets, beside the simulation
+    Sockets,
     /// The host's CPU time for each refused connection, beside nftables, nginx and HAProxy
     Refuse,
     /// The daemon's own CPU and memory
@@ -66,6 +72,8 @@ pub struct Bench {
     /// For `servers` and `sockets`, keep the daemons' logs in this directory
     #[arg(long, value_name = "DIR")]
     logs: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "For `score`")]
+    score: score::Options,
     #[command(flatten, next_help_heading = "For `servers`")]
     servers: servers::Options,
 }
@@ -79,6 +87,8 @@ impl Bench {
         match self.which {
             Which::Packet => packet::run(self.rounds.unwrap_or(15)),
             Which::Hooks => hooks::run(self.rounds.unwrap_or(7)),
+            Which::Score => self.score.run(&self.plots),
+            Which::Sockets => sockets::run(rounds, &self.only, logs),
             Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),
             Which::Daemon => daemon::run(rounds, &self.only),
             Which::Timing => timing::run(self.rounds.unwrap_or(7), &self.only),
