@@ -4,11 +4,12 @@ use std::io::{Read, Write};
 
 use anyhow::{Context, Result};
 use lab::{
-    daemon::{Daemon, Files, shedder},
-    host::{Host, NIC, Pair},
+    daemon::{AUTO, Daemon, Files, shedder},
+    host::{Host, NIC, Pair, UPLINK},
     secs, server, wait_until,
     wire::{self, attached_program},
 };
+use rustix::process::Signal;
 use shedder_common::Tier;
 
 use crate::rig::{PORT, assert_has, at, manual, outcome, tiers_connecting};
@@ -18,6 +19,8 @@ crate::tests![
     another_program_is_named_and_never_replaced,
     run_with_no_port_suggests_a_command,
     auto_falls_back_to_tc_and_native_says_why_not,
+    auto_leaves_software_devices_their_offloads,
+    auto_adopts_a_pinned_link_and_says_why_it_is_in_its_mode,
     several_interfaces_are_protected_and_can_change_on_reload,
 ];
 
@@ -77,7 +80,7 @@ fn another_program_is_named_and_never_replaced() -> Result<()> {
             1,
             &["already has the XDP program floor", "never replaces"],
         )?;
-        let daemon = Daemon::start(server, &manual(""), &[])?;
+        let daemon = Daemon::start(server, &manual(""), &AUTO)?;
         assert_has(
             &daemon.run("status")?,
             &["nic0 is in tc mode: it already has the XDP program floor"],
@@ -87,7 +90,7 @@ fn another_program_is_named_and_never_replaced() -> Result<()> {
     for (mode, program) in [("native", "XDP program shedder"), ("tc", "tc program shedder")] {
         let Pair { server, client: _client } = &Pair::new()?;
         let first = Daemon::start(server, &manual(""), &["--mode", mode])?;
-        assert_eq!(first.run("status")?.contains("use --mode tc"), mode == "native");
+        assert_eq!(first.run("status")?.contains("use --mode auto"), mode == "native");
         for second in ["auto", "native", "tc"] {
             let flags = ["--metrics", "off", "--mode", second];
             fails(server, &manual(""), &flags, 1, &[program, "stop the other daemon"])?;
@@ -129,12 +132,12 @@ fn auto_falls_back_to_tc_and_native_says_why_not() -> Result<()> {
         &["a bridge device has no native XDP", "--mode auto"],
     )?;
     let on_bridge = |flags: &[&str]| Daemon::start(server, &with_interfaces("\"br0\""), flags);
-    let status = on_bridge(&[])?.run("status")?;
+    let status = on_bridge(&AUTO)?.run("status")?;
     assert_has(&status, &["br0 attached (tc)", "a bridge device has no native XDP"]);
 
     let pin = "/sys/fs/bpf/generic";
     drop(on_bridge(&["--mode", "generic", "--pin", pin])?);
-    let daemon = on_bridge(&["--action", "http-503", "--pin", pin])?;
+    let daemon = on_bridge(&["--mode", "auto", "--action", "http-503", "--pin", pin])?;
     assert_has(
         &daemon.run("status")?,
         &["br0 attached (generic)", "the pinned link is in that mode"],
@@ -145,6 +148,51 @@ fn auto_falls_back_to_tc_and_native_says_why_not() -> Result<()> {
     stream.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
     stream.read_to_string(&mut response)?;
     assert_has(&response, &["503 Service Unavailable"]);
+    Ok(())
+}
+
+fn auto_leaves_software_devices_their_offloads() -> Result<()> {
+    let Pair { client, server } = &Pair::new()?;
+    server.sh("ip tuntap add tap0 mode tap")?;
+    let offloads = || client.sh(&format!("ethtool -k {UPLINK}"));
+    let before = offloads()?;
+    assert_has(&before, &["tcp-segmentation-offload: on"]);
+    let daemon = Daemon::start(server, &with_interfaces("'nic0', 'tap0'"), &AUTO)?;
+    assert_eq!(offloads()?, before);
+    assert_has(
+        &daemon.run("status")?,
+        &[
+            "nic0 attached (tc)",
+            "nic0 is in tc mode: native XDP on veth turns off the peer's segmentation offload",
+            "tap0 is in tc mode: native XDP on tun copies",
+        ],
+    );
+    drop(daemon);
+    let _daemon = Daemon::start(server, &manual(""), &["--mode", "native"])?;
+    assert_has(&offloads()?, &["tcp-segmentation-offload: off"]);
+    Ok(())
+}
+
+fn auto_adopts_a_pinned_link_and_says_why_it_is_in_its_mode() -> Result<()> {
+    for (first, parts) in [
+        (
+            "native",
+            ["attached (native)", "but the pinned link is in that mode; run `shedder detach`"],
+        ),
+        ("auto", ["attached (tc)", "nic0 is in tc mode: native XDP on veth"]),
+    ] {
+        let (Pair { client, server }, pins) = (&Pair::new()?, format!("/sys/fs/bpf/from-{first}"));
+        let _listener = server.enter(|| server::listen(PORT))?;
+        let mut daemon = Daemon::start(server, &manual(""), &["--mode", first, "--pin", &pins])?;
+        // Before Linux 6.6, tc has no links.
+        let link = wire::pinned_link_id(&pins).ok();
+        daemon.process.stop(Signal::TERM)?;
+        daemon.restart(server, &["--mode", "auto", "--pin", &pins])?;
+        assert_eq!(wire::pinned_link_id(&pins).ok(), link);
+        assert_has(&daemon.run("status")?, &parts);
+        daemon.keep(Tier::P1)?;
+        assert_eq!(tiers_connecting(client, at(false, PORT)), 2);
+    }
     Ok(())
 }
 
@@ -199,6 +247,8 @@ fn virtio() -> Result<()> {
         host.sh(&format!("ip address add 192.0.2.{number}/24 dev {name}; ip link set {name} up"))?;
     }
     let _listener = server.enter(|| server::listen(PORT))?;
+    let status = Daemon::start(&server, &with_interfaces("'eth0'"), &AUTO)?.run("status")?;
+    assert_has(&status, &["eth0 is in tc mode: native XDP on virtio_net"]);
     let daemon = Daemon::start(
         &server,
         &with_interfaces("\"eth0\""),

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use lab::{
-    daemon::{Daemon, NO_SIGNALS, shedder},
+    daemon::{AUTO, Daemon, NO_SIGNALS, shedder},
     frame::Frame,
     host::{Host, NIC, Pair, UPLINK, output},
     secs, server, wait_until, wire,
@@ -79,7 +79,7 @@ fn number(hosts: [&Host; 2], device: &str) -> Result<()> {
 const OVER_IT: [&str; 2] = ["203.0.113.1", "2001:db8:1::1"];
 
 fn sheds_on(hosts: [&Host; 2], device: &str, targets: &[&str]) -> Result<Daemon> {
-    let daemon = Daemon::start(hosts[1], &config(&[device]), &[])?;
+    let daemon = Daemon::start(hosts[1], &config(&[device]), &AUTO)?;
     assert_eq!(daemon.status()?.interfaces[0].mode.as_deref(), Some("tc"));
     assert_sheds(&daemon, hosts, targets).map(|()| daemon)
 }
@@ -149,10 +149,19 @@ fn count_datagrams(daemon: &Daemon, hosts: [&Host; 2], target: &str, merged: usi
     Ok(daemon.service()?.tiers[2].admitted - before)
 }
 
-/// With both attached, in whatever modes `auto` finds.
+/// With both attached: at tc, and then with XDP on the lower one, as `auto` has it on a NIC.
 fn charges_once(hosts: [&Host; 2], devices: [&str; 2]) -> Result<()> {
-    for flags in [&[][..], &["--mode", "tc"]] {
+    let pins = format!("/sys/fs/bpf/under-{}", devices[1]);
+    for lower in ["tc", "native"] {
+        if lower == "native" {
+            Daemon::start(hosts[1], &config(&devices[..1]), &["--mode", lower, "--pin", &pins])?;
+        }
+        let flags = ["--mode", "auto", "--pin", &pins];
+        let flags = if lower == "native" { &flags[..] } else { &AUTO };
         let daemon = Daemon::start(hosts[1], &config(&devices), flags)?;
+        let modes =
+            [format!("{} attached ({lower})", devices[0]), format!("{} attached (tc)", devices[1])];
+        assert_has(&daemon.run("status")?, &modes.each_ref().map(String::as_str));
         assert_sheds(&daemon, hosts, &OVER_IT[..1])?;
         assert_eq!(count_datagrams(&daemon, hosts, OVER_IT[0], 1)?, 10);
     }

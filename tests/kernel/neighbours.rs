@@ -12,7 +12,7 @@ use aya::{
     },
 };
 use lab::{
-    daemon::{Daemon, shedder},
+    daemon::{AUTO, Daemon, shedder},
     host::{Host, NIC, Pair, UPLINK, output},
     millis, secs, server, wait_until, wire,
 };
@@ -72,7 +72,7 @@ fn it_sheds_beside_xdp_filter() -> Result<()> {
     server.sh(&format!("xdp-filter load -f tcp {NIC}; xdp-filter port 81"))?;
     let (theirs, _listener) =
         (wire::attached_program(server, NIC)?, server.enter(|| server::listen(81))?);
-    let daemon = Daemon::start(server, &config(&[NIC]), &[])?;
+    let daemon = Daemon::start(server, &config(&[NIC]), &AUTO)?;
     assert_sheds(&daemon, [client, server], &["192.0.2.1"])?;
     drop(daemon);
     assert_eq!(

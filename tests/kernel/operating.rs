@@ -23,7 +23,7 @@ crate::tests![
     two_overloads_are_two_incidents_and_leave_headroom,
 ];
 
-/// The warnings, but for the true one that native XDP slows a veth's peer.
+/// The report, and its warnings.
 fn doctor(pair: &Pair, files: &Files) -> Result<(String, Vec<String>)> {
     let mut command = pair.server.command(shedder());
     command
@@ -33,9 +33,7 @@ fn doctor(pair: &Pair, files: &Files) -> Result<(String, Vec<String>)> {
         .arg("--socket")
         .arg(files.path("none"));
     let report = output(&mut command)?;
-    let warnings = report
-        .lines()
-        .filter(|line| line.starts_with("warn") && !line.starts_with("warn  nic0: native"));
+    let warnings = report.lines().filter(|line| line.starts_with("warn"));
     let warnings = warnings.map(String::from).collect();
     Ok((report, warnings))
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use lab::{
-    daemon::{Files, shedder},
+    daemon::{Daemon, Files, shedder},
     host::{NIC, Pair, output},
     secs,
     server::{self},
@@ -31,15 +31,16 @@ fn doctor_gives_fixes_and_attaches_nothing() -> Result<()> {
                 .arg(files.path("shedder.toml")),
         )
     };
+    let native = Daemon::start(host, &manual(""), &["--mode", "native"])?;
     assert!(!doctor(NIC)?.1.contains("gro on"));
     client.sh("ethtool -K uplink0 gro off")?;
+    assert_has(&doctor(NIC)?.1, &["attached, in native mode", "gro on", "fix: use --mode auto"]);
+    drop(native);
     host.sysctl("ipv4/ip_forward", "1")?;
     let (status, report) = doctor(NIC)?;
     let findings = [
         "the kernel accepts it",
-        "veth has native XDP",
-        "gro on",
-        "fix: use --mode tc",
+        "segmentation offload, which slows bulk transfers, so expect tc mode",
         "fix: set `addresses`",
         "health checks would be shed",
         "nothing listens on 3000",

@@ -27,8 +27,11 @@ use crate::{
 pub const NO_SIGNALS: &str =
     "signals = { queue = false, slowdown = false, cpu = false, memory-stall = false }";
 
-/// While it is set, daemons start in tc mode unless their flags name another.
+/// Daemons whose flags name no mode start in tc mode while this is set. Otherwise they start in native
+/// mode, as on a NIC, although `auto` would not choose it on a veth.
 pub static AT_TC: AtomicBool = AtomicBool::new(false);
+
+pub const AUTO: [&str; 2] = ["--mode", "auto"];
 
 /// The binary under test.
 pub fn shedder() -> PathBuf {
@@ -71,8 +74,8 @@ impl Files {
         {
             command.args(["--iface", NIC]);
         }
-        if AT_TC.load(Ordering::Relaxed) && !flags.contains(&"--mode") {
-            command.args(["--mode", "tc"]);
+        if !flags.contains(&"--mode") {
+            command.args(["--mode", if AT_TC.load(Ordering::Relaxed) { "tc" } else { "native" }]);
         }
         command.args(flags).env_remove("RUST_LOG");
         command.stderr(File::options().create(true).append(true).open(self.path("log"))?);

@@ -6,7 +6,7 @@ check() {
   systemctl start web.service shedder.service && systemctl reload shedder.service || return
   sleep 3
   shedder status | tee /tmp/status
-  grep -q 'eth0 attached (native)' /tmp/status && grep -q 'read for .*web.service' /tmp/status || return
+  grep -q 'eth0 attached (tc)' /tmp/status && grep -q 'read for .*web.service' /tmp/status || return
   ! grep -qE 'unknown|not timed' /tmp/status || return
   # The fortieth field of a thread's stat is its real-time priority.
   cut -d' ' -f2,40 /proc/"$(pidof shedder)"/task/*/stat | grep -qx '(tick) 1' || return

@@ -18,7 +18,7 @@ use crate::{
 pub struct Run {
     #[command(flatten)]
     source: Source,
-    /// native (XDP in the driver), tc (any device, beside any program), generic (XDP without GRO), or auto: native if it can, else tc
+    /// native (XDP in the driver), tc (any device, beside any program), generic (XDP without GRO), or auto: native on a NIC that takes it, else tc
     #[arg(long, default_value = "auto")]
     mode: Mode,
     /// Where to serve Prometheus metrics, or `off`

@@ -35,8 +35,18 @@ fn find<'a>(present: &'a [Interface], name: &InterfaceName) -> Result<&'a Interf
 
 fn log_attached(name: &InterfaceName, link: &Link) {
     let hook = link.hook().map(|hook| format!(", by {hook}")).unwrap_or_default();
-    let why = link.fallback.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+    let why = link.reason.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
     log::info!("attached to {name} in {} mode{hook}{why}", link.mode);
+}
+
+/// Why `auto` is in a pinned link's mode. It keeps any, since a change could leave a gap.
+fn why_inherited(link: &Link, interface: &Interface) -> Option<String> {
+    let chosen = match link.mode {
+        Mode::Native if link.slowdown.is_none() => return None,
+        Mode::Tc => Link::why_not_native(interface),
+        _ => None,
+    };
+    chosen.or_else(|| Some("the pinned link is in that mode".into()))
 }
 
 impl Change {
@@ -72,8 +82,8 @@ impl Links {
                     link.mode
                 ),
                 Some(mut link) => {
-                    let is_fallback = self.mode == Mode::Auto && link.mode != Mode::Native;
-                    link.fallback = is_fallback.then(|| "the pinned link is in that mode".into());
+                    link.reason =
+                        why_inherited(&link, interface).filter(|_| self.mode == Mode::Auto);
                     change.inherited.push((name, link));
                 }
                 None => change.attached.push((name, Link::attach(program, interface, self.mode)?)),
@@ -175,7 +185,7 @@ impl Links {
             Ok(link) if link.is_outranked() => Some(format!(
                 "other tc filters run first on {name}, and what they take is not judged; give them a priority above 1"
             )),
-            Ok(Link { mode: Mode::Generic, fallback: Some(why), .. }) => Some(format!(
+            Ok(Link { mode: Mode::Generic, reason: Some(why), .. }) => Some(format!(
                 "{name} is in generic mode, which turns GRO off: {why}; run `shedder detach` and start again"
             )),
             Ok(_) => None,
@@ -183,13 +193,16 @@ impl Links {
         })
     }
 
-    /// Why a mode is not the fastest, and what the fastest costs.
+    /// Why a mode is not native, or what native costs.
     pub fn notes(&self) -> impl Iterator<Item = String> {
         self.links.iter().filter_map(|(name, link)| match link.as_ref().ok()? {
-            Link { mode: Mode::Tc, fallback: Some(why), .. } => {
+            Link { mode: Mode::Tc, reason: Some(why), .. } => {
                 Some(format!("{name} is in tc mode: {why}"))
             }
-            link => link.slows_peer.then(|| format!("{name}: {}; use --mode tc", Link::SLOWS_PEER)),
+            Link { slowdown: Some(cost), reason: Some(why), .. } => {
+                Some(format!("{name}: {cost}, but {why}; run `shedder detach` and start again"))
+            }
+            link => link.slowdown.as_ref().map(|cost| format!("{name}: {cost}; use --mode auto")),
         })
     }
 }

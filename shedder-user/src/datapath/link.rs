@@ -1,8 +1,8 @@
-//! Attaching the admission program to an interface in the best mode that it takes.
+//! Attaching the admission program to an interface in the mode that suits it.
 
 use std::{io, os::fd::AsFd};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::{
     attachment::{Attachment, Hook, Seat},
@@ -26,18 +26,16 @@ const NATIVE: u32 = 1 << 2;
 pub struct Link {
     pub(super) attachment: Attachment,
     pub mode: Mode,
-    /// Why `auto` did not get native mode.
-    pub fallback: Option<String>,
-    /// Whether it is native XDP on a veth, which slows the peer down.
-    pub slows_peer: bool,
+    /// Why `auto` is in this mode, unless it found native XDP best.
+    pub reason: Option<String>,
+    /// How it slows the traffic that it admits, if it is native XDP on a software device.
+    pub slowdown: Option<String>,
 }
 
 impl Link {
-    pub const SLOWS_PEER: &str = "native XDP on a veth turns off its peer's segmentation offload, which slows bulk transfers severalfold";
-
     pub(super) fn new(attachment: Attachment, interface: &Interface, mode: Mode) -> Self {
-        let slows_peer = mode == Mode::Native && interface.kind.as_deref() == Some("veth");
-        Self { attachment, mode, fallback: None, slows_peer }
+        let slowdown = (mode == Mode::Native).then(|| drivers::slowdown(interface)).flatten();
+        Self { attachment, mode, reason: None, slowdown }
     }
 
     /// Attaches to an interface that no other shedder is on.
@@ -55,26 +53,31 @@ impl Link {
                  --pin DIR or run `shedder detach --pin DIR`"
             );
         }
-        if mode == Mode::Tc {
-            return Self::at_tc(program, interface, None);
-        }
-        let at_xdp = if mode == Mode::Auto { Mode::Native } else { mode };
-        match Self::at_xdp(program.xdp()?, interface, at_xdp) {
-            Ok(link) => Ok(link),
-            Err(why) if mode == Mode::Auto => {
-                Ok(Self { fallback: Some(why), ..Self::at_tc(program, interface, None)? })
-            }
-            Err(why) => bail!("cannot attach to {name} in {mode} mode: {why}; or use --mode auto"),
+        match mode {
+            Mode::Tc => Self::at_tc(program, interface, None),
+            Mode::Auto => Self::at_best_hook(program, interface),
+            _ => Self::at_xdp(program.xdp()?, interface, mode).map_err(|why| {
+                anyhow!("cannot attach to {name} in {mode} mode: {why}; or use --mode auto")
+            }),
         }
     }
 
+    fn at_best_hook(program: &Program, interface: &Interface) -> Result<Self> {
+        let native = match Self::why_not_native(interface) {
+            Some(why) => Err(why),
+            None => Self::at_xdp(program.xdp()?, interface, Mode::Native),
+        };
+        native
+            .or_else(|why| Ok(Self { reason: Some(why), ..Self::at_tc(program, interface, None)? }))
+    }
+
+    /// Why `auto` would not even try native XDP.
+    pub fn why_not_native(interface: &Interface) -> Option<String> {
+        why_no_xdp(interface).or_else(|| drivers::slowdown(interface))
+    }
+
     fn at_xdp(program: impl AsFd, interface: &Interface, mode: Mode) -> Result<Self, String> {
-        if interface.framing != Framing::Ethernet {
-            return Err("its packets have no Ethernet header, which XDP needs".into());
-        }
-        if let Some(other) = rivals::xdp_program(interface) {
-            return Err(format!("it already has {other}, which shedder never replaces"));
-        }
+        why_no_xdp(interface).map_or(Ok(()), Err)?;
         let flags = if mode == Mode::Native { NATIVE } else { GENERIC };
         let link = sys::create_link(program, interface.index, flags);
         let link = link.map_err(|error| refusal(interface, mode, &error))?;
@@ -128,6 +131,14 @@ impl Link {
     pub fn leave(self) {
         std::mem::forget(self.attachment);
     }
+}
+
+fn why_no_xdp(interface: &Interface) -> Option<String> {
+    if interface.framing != Framing::Ethernet {
+        return Some("its packets have no Ethernet header, which XDP needs".into());
+    }
+    let other = rivals::xdp_program(interface)?;
+    Some(format!("it already has {other}, which shedder never replaces"))
 }
 
 fn refusal(interface: &Interface, mode: Mode, error: &io::Error) -> String {

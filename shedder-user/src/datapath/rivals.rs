@@ -24,6 +24,10 @@ fn is_ours(id: u32) -> bool {
     }
 }
 
+pub fn has_own_xdp(interface: &Interface) -> bool {
+    interface.xdp.is_some_and(|xdp| is_ours(xdp.program))
+}
+
 /// Names the program of shedder's that already judges an interface's packets, if there is one.
 pub fn own_program(interface: &Interface) -> Option<String> {
     if let Some(xdp) = interface.xdp.filter(|xdp| is_ours(xdp.program)) {

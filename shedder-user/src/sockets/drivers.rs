@@ -1,6 +1,9 @@
-//! What drivers need for native XDP, as read in their sources.
+//! What drivers need for native XDP and what it costs them, as read in their sources.
 
-use super::{ethtool::Nic, interface::Interface};
+use super::{
+    ethtool::Nic,
+    interface::{self, Interface},
+};
 
 /// Beyond this a frame does not fit the one page that most drivers allow XDP.
 const PAGE_MTU: u32 = 3498;
@@ -34,6 +37,17 @@ const NATIVE: [(&str, u32); 25] = [
     ("virtio_net", PAGE_MTU),
 ];
 
+/// The software devices that take native XDP, and what it does there. Unlike a NIC, they are handed
+/// packets of up to 64 kB, while XDP wants a frame at a time.
+const SOFTWARE: [(&str, &str); 6] = [
+    ("hv_netvsc", "needs LRO off"),
+    ("tun", "copies large packets"),
+    ("veth", "turns off the peer's segmentation offload"),
+    ("vif", "drops packets of more than a page"),
+    ("virtio_net", "turns off the receive offloads"),
+    ("vmxnet3", "turns off LRO"),
+];
+
 /// Something that may make a driver refuse native XDP, and the command that removes it.
 #[derive(Debug, PartialEq)]
 pub struct Obstacle {
@@ -43,6 +57,21 @@ pub struct Obstacle {
 
 pub fn has_native_xdp(driver: &str) -> bool {
     NATIVE.iter().any(|(known, _)| *known == driver)
+}
+
+/// How native XDP would slow the traffic that it admits, if it would.
+pub fn slowdown(interface: &Interface) -> Option<String> {
+    if interface.kind.as_deref() != Some("bond") {
+        return slowdown_of(&Nic::describe(&interface.name).driver?);
+    }
+    // A bond does XDP in its members' drivers.
+    let present = interface::list().ok()?;
+    present.iter().filter(|it| it.master == Some(interface.index)).find_map(slowdown)
+}
+
+fn slowdown_of(driver: &str) -> Option<String> {
+    let (_, effect) = SOFTWARE.iter().find(|(known, _)| *known == driver)?;
+    Some(format!("native XDP on {driver} {effect}, which slows bulk transfers"))
 }
 
 pub fn obstacles(interface: &Interface) -> Vec<Obstacle> {
@@ -95,6 +124,16 @@ mod tests {
             queues: Some(queues),
         };
         obstacles_of(&interface, &nic).into_iter().map(|it| it.fix).collect()
+    }
+
+    #[test]
+    fn native_xdp_slows_software_devices_and_no_nic() {
+        for driver in ["veth", "tun", "virtio_net", "vmxnet3", "hv_netvsc", "vif"] {
+            assert!(slowdown_of(driver).is_some_and(|why| why.contains(driver)));
+        }
+        for driver in ["ena", "gve", "ice", "ixgbevf", "mana", "mlx5_core", "yet_to_be_written"] {
+            assert_eq!(slowdown_of(driver), None);
+        }
     }
 
     #[test]

@@ -5,7 +5,7 @@ use shedder_common::rules::Action;
 
 use super::findings::Findings;
 use crate::{
-    config::Config,
+    config::{Config, Mode},
     datapath::{Link, rivals},
     sockets::{
         drivers,
@@ -34,18 +34,17 @@ pub fn examine(findings: &mut Findings, name: &str, config: Option<&Config>) -> 
     }
     let driver = Nic::describe(&found.name).driver.unwrap_or_else(|| "unknown".into());
     let no_native = if let Some(own) = rivals::own_program(found) {
-        findings.ok(name, &format!("{own} is attached"));
-        if found.xdp.is_none() {
+        let mode = found.xdp.filter(|_| rivals::has_own_xdp(found)).map_or(Mode::Tc, |it| it.mode);
+        findings.ok(name, &format!("{own} is attached, in {mode} mode"));
+        if mode != Mode::Native {
             return Ok(());
         }
         None
-    } else if let Some(other) = rivals::xdp_program(found) {
-        Some(format!("it has {other}"))
-    } else if found.framing == Framing::Bare {
-        Some("its packets have no Ethernet header".into())
     } else {
-        (!drivers::has_native_xdp(&driver))
-            .then(|| format!("the driver {driver} is not known to have native XDP"))
+        Link::why_not_native(found).or_else(|| {
+            (!drivers::has_native_xdp(&driver))
+                .then(|| format!("the driver {driver} is not known to have native XDP"))
+        })
     };
     if let Some(why) = no_native {
         findings.ok(name, &format!("{why}, so expect tc mode"));
@@ -63,8 +62,8 @@ pub fn examine(findings: &mut Findings, name: &str, config: Option<&Config>) -> 
             findings.warn(&device.name, &obstacle.found, &fix);
         }
     }
-    if driver == "veth" {
-        findings.warn(name, Link::SLOWS_PEER, "use --mode tc");
+    if let Some(cost) = drivers::slowdown(found) {
+        findings.warn(name, &cost, "use --mode auto, after `shedder detach` if it is pinned");
     }
     if config.is_none_or(|it| it.services.iter().any(|it| it.actions != [Action::Drop; 4])) {
         let has_vlans = present.iter().any(|other| other.kind.as_deref() == Some("vlan"));

@@ -32,10 +32,11 @@ enum Guard {
     XdpFilter,
 }
 
-const GUARDS: [(Guard, &str); 5] = [
+const GUARDS: [(Guard, &str); 6] = [
     (Guard::Nothing, "nothing"),
     (Guard::Shedder("native"), "shedder, native XDP"),
     (Guard::Shedder("tc"), "shedder, tc"),
+    (Guard::Shedder("auto"), "shedder, `auto`"),
     (Guard::Nftables, "an nftables ingress rule"),
     (Guard::XdpFilter, "`xdp-filter`"),
 ];
