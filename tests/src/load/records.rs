@@ -30,7 +30,7 @@ pub enum Reply {
 }
 
 impl Record {
-    pub(super) fn due(at: Duration, tier: Tier, cost: Option<Duration>) -> Self {
+    pub fn due(at: Duration, tier: Tier, cost: Option<Duration>) -> Self {
         let began_after = Duration::ZERO;
         Self {
             at,

@@ -109,7 +109,7 @@ impl Load {
         Record::due(at, tier, self.cost.map(|cost| cost.draw(at, random)))
     }
 
-    pub(super) fn schedule(&self) -> Vec<Record> {
+    pub fn schedule(&self) -> Vec<Record> {
         let (mut random, mut records, mut start) =
             (fastrand::Rng::with_seed(self.seed), Vec::new(), 0.0);
         let mut costs = fastrand::Rng::with_seed(!self.seed);

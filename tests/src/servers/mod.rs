@@ -9,3 +9,4 @@ mod tree;
 
 pub use running::{Capacity, Running};
 pub use spec::{Kind, METRICS, PORT, Spec};
+pub use tree::Tree;
