@@ -121,9 +121,12 @@ fn main() -> Result<()> {
             hand_over(as_root(built.join("shedder-lab"))?.arg("cluster").args(machine))
         }
         Task::Bench(LabArguments { arguments }) => {
-            let is_servers =
-                arguments.iter().any(|argument| argument == "servers" || argument == "requests");
-            lab("bench", if is_servers { setup::SERVERS } else { setup::BENCH_TOOLS }, &arguments)
+            let tools = arguments.iter().find_map(|argument| match argument.to_str()? {
+                "apps" => Some(setup::APPS),
+                "servers" | "requests" => Some(setup::SERVERS),
+                _ => None,
+            });
+            lab("bench", tools.unwrap_or(setup::BENCH_TOOLS), &arguments)
         }
         Task::Soak(LabArguments { arguments }) => lab("soak", setup::NETWORK_TOOLS, &arguments),
         Task::Fuzz(fuzz) => fuzz.run(),

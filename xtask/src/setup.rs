@@ -51,6 +51,29 @@ pub const SERVERS: &[Tool] = &[
     ("nft", "nftables"),
 ];
 
+pub const APPS: &[Tool] = &[
+    NETWORK_TOOLS[0],
+    NETWORK_TOOLS[1],
+    ("nginx", "nginx-light"),
+    ("haproxy", "haproxy"),
+    // The programs alone, with no service and no database in /var.
+    ("mariadbd", "mariadb-server-core"),
+    ("mariadb", "mariadb-client-core"),
+    ("/usr/share/doc/php-fpm/copyright", "php-fpm"),
+    // Or else WordPress brings in Apache.
+    ("/usr/share/doc/php/copyright", "php"),
+    ("/usr/share/wordpress/index.php", "wordpress"),
+    (
+        "/usr/share/wordpress/wp-content/themes/twentytwentythree/theme.json",
+        "wordpress-theme-twentytwentythree",
+    ),
+    // Keeps Redmine's package from setting up a database of its own.
+    ("/usr/share/doc/dbconfig-no-thanks/copyright", "dbconfig-no-thanks"),
+    ("/usr/share/doc/redmine-mysql/copyright", "redmine-mysql"),
+    ("/usr/share/redmine/config.ru", "redmine"),
+    ("puma", "puma"),
+];
+
 /// Debian starts and enables the services that it installs, and ours run only on test hosts.
 const INSTALL_WITHOUT_SERVICES: &str = r#"policy=/usr/sbin/policy-rc.d
 if [ ! -e $policy ]; then

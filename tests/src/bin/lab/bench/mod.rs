@@ -1,5 +1,6 @@
 //! Benchmarks. Each interleaves what it compares, and prints Markdown with medians and the worst run.
 
+mod apps;
 mod asking;
 mod batch;
 mod containers;
@@ -52,6 +53,8 @@ enum Which {
     Containers,
     /// What it costs nginx to ask shedder about each request, beside asking a second nginx
     Asking,
+    /// WordPress and Redmine under a crawler, beside limit_conn and HAProxy's priority queue
+    Apps,
 }
 
 #[derive(clap::Args)]
@@ -76,6 +79,8 @@ pub struct Bench {
     score: score::Options,
     #[command(flatten, next_help_heading = "For `servers`")]
     servers: servers::Options,
+    #[command(flatten, next_help_heading = "For `apps`")]
+    apps: apps::Apps,
 }
 
 impl Bench {
@@ -97,6 +102,7 @@ impl Bench {
             Which::Containers => containers::run(rounds, &self.only),
             Which::Asking => asking::run(self.rounds.unwrap_or(7)),
             Which::Servers => self.servers.run(rounds, &self.only, logs),
+            Which::Apps => self.apps.run(rounds, &self.only),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);
         Ok(())
