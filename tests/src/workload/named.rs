@@ -1,5 +1,7 @@
 //! Workloads that stand for situations which were met on real servers.
 
+use fastrand::Rng;
+
 use super::{
     Class, Crowd, Listeners, NEVER, Network, Order, Queue, Seconds, Spread, Steps, Workload,
     at_load,
@@ -39,17 +41,20 @@ fn brief_peaks() -> Workload {
     Workload { demand, deadline: 2.0, ..pool(0.4, 30.0) }
 }
 
-/// The clients stall with the server for up to 400 ms, and then make up for it at once.
+/// The clients stall with the server, for a fifth of the time and 100 ms on average, and then catch up at once.
 fn host_stalls() -> Workload {
-    let (mut workload, catching_up) = (calm_pool(0.7, 35.0), 0.01);
-    for number in 1..=8 {
-        let (start, stall) = (2.0 + 3.5 * f64::from(number), 0.05 * f64::from(number));
-        let dammed_up = at_load(0.7).map(|load| load * (1.0 + stall / catching_up));
-        workload.speed = workload.speed.during(start..start + stall, 0.0);
-        workload.demand = (workload.demand.during(start..start + stall, [0.0; 4]))
-            .during(start + stall..start + stall + catching_up, dammed_up);
+    const CATCHING_UP: Seconds = 0.005;
+    let (mut it, mut random, mut start) = (calm_pool(0.7, 25.0), Rng::with_seed(1), 5.0);
+    while start < it.end {
+        let [stall, gap] = [0.1, 0.4].map(|mean| mean * Spread::Exponential.draw(&mut random));
+        let (end, dammed_up) =
+            (start + stall, at_load(0.7).map(|load| load * (1.0 + stall / CATCHING_UP)));
+        it.speed = it.speed.during(start..end, 0.0);
+        it.demand =
+            it.demand.during(start..end, [0.0; 4]).during(end..end + CATCHING_UP, dammed_up);
+        start = end + CATCHING_UP + gap;
     }
-    Workload { deadline: 2.0, ..workload }
+    Workload { deadline: 2.0, ..it }
 }
 
 #[rustfmt::skip]
@@ -78,14 +83,16 @@ pub fn all() -> Vec<(&'static str, Workload)> {
         ("host-stalls", host_stalls()),
         ("slow-ports", Workload {
             network: Network { listeners: Listeners::PortByTier, ..Network::default() },
-            queue: Queue::Inside, speed: Steps::constant(1.0).then(5.0, 0.25),
-            ..Workload::spike(20.0, 2, 0.7, 5.0..40.0, 40.0)
+            demand: Steps::constant([0.2; 4]), speed: Steps::constant(1.0).then(5.0, 0.4),
+            capacity: 20.0, workers: 2, deadline: 5.0, ..calm_pool(0.8, 40.0)
         }),
         ("crowd-of-150", crawled_by(150, 0.1)),
         ("crowd-of-150-requests", Workload { settings: "shed = 'requests'", ..crawled_by(150, 0.1) }),
         ("crowd-of-45", crawled_by(45, 0.1)),
         ("crowd-that-grows", crawled_by(120, 240.0)),
-        ("crawler-3x", Workload { demand: p3_rises([0.1, 0.1, 0.13, 0.0], 10.0, 3.0), ..small_site(40.0) }),
+        ("crawler-3x", Workload {
+            classes: Class::WITH_STATIC_FILES, demand: p3_rises([0.1, 0.1, 0.13, 0.0], 10.0, 3.0), ..small_site(20.0)
+        }),
         ("costly-crawler", Workload {
             tier_cost: [1.0, 1.0, 1.0, 15.0], demand: p3_rises([0.2, 0.3, 0.1, 0.0], 5.0, 2.4), ..pool(3.0, 20.0)
         }),
@@ -93,7 +100,7 @@ pub fn all() -> Vec<(&'static str, Workload)> {
         ("quick-503s-4x", Workload { order: Order::Bounded(20), ..pool(4.0, 20.0) }),
         ("newest-first-4x", Workload { order: Order::NewestFirst, ..pool(4.0, 20.0) }),
         ("pools-4x", Workload { pools: Some(0), ..pool(4.0, 15.0) }),
-        ("opened-pools-4x", Workload { pools: Some(64), settings: "shed = 'requests'", ..pool(4.0, 10.0) }),
+        ("opened-pools-4x", Workload { pools: Some(64), settings: "shed = 'requests'", capacity: 100.0, ..pool(4.0, 10.0) }),
         ("costlier-for-5s", Workload { speed: slowing(20.0..25.0, 0.25), deadline: 10.0, onset: 20.0, ..pool(4.0, 100.0) }),
         ("late-daemon", Workload { daemon_starts: 6.2, queue: Queue::BehindProxy, ..pool(4.0, 25.0) }),
     ]

@@ -47,6 +47,8 @@ pub struct Score {
     pub unprotected: Served,
     pub shedder: Served,
     pub ideal: Served,
+    /// With shedder.
+    pub p0_median: Seconds,
     pub refused: Share,
     pub evicted: usize,
     /// Whether refusals went on for longer than a trial may.
@@ -76,13 +78,14 @@ impl Score {
             Need::Ambiguous
         };
         let longest = LONGEST_TRIAL.0.max(LONGEST_TRIAL.1 * usual_time(workload, workload.end));
-        let bounds = [&[0.0][..], &alarms, &[Seconds::INFINITY]].concat();
+        let bounds = [&[workload.onset][..], &alarms, &[Seconds::INFINITY]].concat();
         let lingers = bounds.array_windows().any(|&[start, end]| {
             let mut refusals = guarded.refusals(start..end);
             refusals.next().zip(refusals.next_back()).is_some_and(|(a, z)| z.at - a.at > longest)
         });
         let (refused, evicted) = (guarded.refused(workload.scored()), guarded.evicted);
-        Self { need, unprotected, shedder, ideal, refused, evicted, lingers }
+        let p0_median = guarded.latency(workload.scored(), 0..1, 50);
+        Self { need, unprotected, shedder, ideal, p0_median, refused, evicted, lingers }
     }
 
     /// What shedder loses against the ideal: of P0, of P1 and of the useful work.
@@ -161,6 +164,7 @@ fn alarms(workload: &Workload, unprotected: &Outcome) -> Vec<Seconds> {
         let start = |index: u32| f64::from(index) * window;
         alarms.extend(beginnings((0..).zip(loads).map(|(at, it)| (start(at), it > ALARMING_LOAD))));
     }
+    alarms.retain(|at| *at >= workload.onset);
     alarms.sort_by(f64::total_cmp);
     alarms
 }

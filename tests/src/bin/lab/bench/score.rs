@@ -125,6 +125,7 @@ fn print_scores<'a>(title: &str, scores: impl Iterator<Item = (impl ToString, &'
         "P0 % (unprotected, ideal)",
         "P1 %",
         "work, % of ideal",
+        "P0 median ms",
         "refused %",
         "misses",
     ]);
@@ -143,6 +144,9 @@ fn print_scores<'a>(title: &str, scores: impl Iterator<Item = (impl ToString, &'
             tier(0),
             tier(1),
             work,
+            Some(score.p0_median)
+                .filter(|it| it.is_finite())
+                .map_or("–".into(), |it| format!("{:.0}", 1e3 * it)),
             refused,
             score.misses().join(", "),
         ]);
