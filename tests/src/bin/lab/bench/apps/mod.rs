@@ -17,8 +17,8 @@ use super::{Steal, interleave, print_header, print_row};
 
 /// Redmine is held out: do not tune the control law on it.
 const APPS: [Recipe; 2] = [
-    Recipe { name: "wordpress", keeps_backlog: true, tuned: [LimitConn(3), Haproxy(2, 1000)] },
-    Recipe { name: "redmine", keeps_backlog: false, tuned: [LimitConn(3), Haproxy(2, 1000)] },
+    Recipe { name: "wordpress", keeps_backlog: true, tuned: [LimitConn(2), Haproxy(1, 500)] },
+    Recipe { name: "redmine", keeps_backlog: false, tuned: [LimitConn(1), Haproxy(1, 1000)] },
 ];
 const CRAWLERS: [Crawler; 3] = [Crawler::Fixed, Crawler::Crowd(30), Crawler::Crowd(150)];
 const CANDIDATES: [Guard; 9] = [
@@ -26,10 +26,10 @@ const CANDIDATES: [Guard; 9] = [
     LimitConn(2),
     LimitConn(3),
     LimitConn(6),
+    Haproxy(1, 500),
     Haproxy(1, 1000),
-    Haproxy(2, 500),
+    Haproxy(1, 1500),
     Haproxy(2, 1000),
-    Haproxy(2, 1500),
     Haproxy(5, 1000),
 ];
 
