@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use lab::load::Records;
 use shedder_common::Tier;
 
-use super::traffic::ONSET;
+use super::traffic::{DEADLINE, ONSET};
 use crate::bench::Figures;
 
 /// Each figure's heading, and whether more of it is better.
@@ -33,8 +33,9 @@ impl Outcome {
         let p0 = Figures::of(&p0.collect::<Vec<_>>(), |visit| {
             visit.latency.map_or(f64::INFINITY, |took| 1000.0 * took.as_secs_f64())
         });
-        let ends = records.0.iter().filter_map(|record| record.served_at());
-        let in_time = ends.filter(|end| window.contains(end)).count();
+        let in_time = records.0.iter().filter(|it| it.latency.is_some_and(|took| took <= DEADLINE));
+        let in_time =
+            in_time.filter_map(|it| it.served_at()).filter(|at| window.contains(at)).count();
         Self([
             whole[0].offered as f64,
             100.0 * whole[0].share(),

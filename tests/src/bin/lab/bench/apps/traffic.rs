@@ -19,7 +19,7 @@ use super::{
     browser::{Browser, browse, site},
 };
 
-const DEADLINE: Duration = secs(2);
+pub const DEADLINE: Duration = secs(2);
 /// When the crawler begins.
 pub const ONSET: Duration = secs(10);
 
@@ -131,14 +131,14 @@ impl Scene {
         }
     }
 
-    /// A user leaves at the deadline, and the crawler waits on. Returns whether it was served at all.
+    /// A user leaves at the deadline, and the crawler waits on. Returns whether it was served.
     async fn fetch(&self, browser: &mut Browser, mut record: Record, page: usize) -> bool {
         let (due, page) = (self.start + record.at, &self.pages[page % self.pages.len()]);
         let is_served = match record.tier {
             Tier::P3 => browser.get(page).await.is_ok(),
             _ => matches!(timeout_at(due + DEADLINE, browser.visit(page)).await, Ok(Ok(()))),
         };
-        record.latency = Some(due.elapsed()).filter(|took| is_served && *took <= DEADLINE);
+        record.latency = is_served.then(|| due.elapsed());
         self.ended.borrow_mut().push(record);
         is_served
     }
