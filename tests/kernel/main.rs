@@ -14,6 +14,7 @@ mod joins;
 mod kubernetes;
 mod lifecycle;
 mod neighbours;
+mod one_way;
 mod operating;
 mod proxies;
 mod quotas;
@@ -105,6 +106,7 @@ fn main() -> ExitCode {
         scraping::TESTS,
         unix_sockets::TESTS,
         control::TESTS,
+        one_way::TESTS,
         servers::TESTS,
         refusals::TESTS,
         requests::TESTS,

@@ -80,7 +80,10 @@ fn tls_handshakes_and_tickets_are_neither_requests_nor_answers() -> Result<()> {
         // The client's first guess at a key is wrong, so it is asked to try again.
         "ssl_protocols TLSv1.3; ssl_ecdh_curve secp384r1;",
     ] {
-        let mut site = Site::new("ssl", directives, 16)?;
+        let mut site = Site::new("ssl", directives, 24)?;
+        // The port first has to show that it answers.
+        (0..4).try_for_each(|_| site.curl("", "https"))?;
+        site.stage.timed.tick();
         for round in 0..8 {
             // A second connection resumes the session.
             site.curl(if round % 2 == 0 { "" } else { "-H 'Connection: close'" }, "https")?;
@@ -95,8 +98,7 @@ fn tls_handshakes_and_tickets_are_neither_requests_nor_answers() -> Result<()> {
                 assert!(pair[1].at - pair[0].at >= DELAY, "{directives} {events:?}");
                 answers += 1;
             }
-            // A service's first few connections may go to learning its tickets.
-            assert!(answers == 2 || round < 4, "{directives} {events:?}");
+            assert_eq!(answers, 2, "{directives} {events:?}");
             assert_eq!(requests.multiplexed_share, Some(0.0));
         }
     }

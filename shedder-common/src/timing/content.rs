@@ -40,6 +40,8 @@ impl Content {
     pub const GOODBYE: Self = Self(2 << 14);
     /// HTTP's `100 Continue`, which is no answer.
     pub const CONTINUE: Self = Self(3 << 14);
+    /// The start of an HTTP/1 request with one of the commonest methods.
+    pub const HTTP1: Self = Self(1 << 30);
 
     const RECORDS: u32 = 4;
     const HEADER: u32 = 5;
@@ -78,6 +80,15 @@ impl Content {
             {
                 Self::CONTINUE
             }
+            [b'G', b'E', b'T', b' ', b'/']
+            | [b'P', b'U', b'T', b' ', b'/']
+            | [b'P', b'O', b'S', b'T', b' ']
+            | [b'H', b'E', b'A', b'D', b' '] => match at(len.wrapping_sub(Self::HEADER)) {
+                Some([_, b'\r', b'\n', b'\r', b'\n']) => Self::HTTP1,
+                // A line of an access log may begin alike.
+                Some([.., b'\n']) | None => Self::UNKNOWN,
+                Some(_) => Self::HTTP1,
+            },
             // The frame fits, and its stream is odd, as a client's are.
             [0, high, low, HEADERS, flags]
                 if flags & !OTHER_FLAGS == END_HEADERS

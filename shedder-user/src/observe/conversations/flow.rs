@@ -10,6 +10,7 @@ use shedder_common::{
 };
 
 use super::{
+    answering::{Answering, Ports},
     multiplexing::{Manner, Multiplexing},
     tickets::Tickets,
     tls::{ClientSaid, ServerSaid, Tls},
@@ -19,6 +20,8 @@ use crate::engine::request::{RequestEvent, RequestKind};
 /// A message this short, with a close this soon after it, is a goodbye such as `QUIT`.
 const GOODBYE_LEN: u16 = 40;
 const GOODBYE_WITHIN: Nanos = 20_000_000;
+/// A client that sends more after this long has not waited for an answer, or is uploading.
+const GOES_ON_AFTER: Nanos = 20_000_000;
 
 /// What a service's connections have in common.
 #[derive(Clone, Default)]
@@ -26,12 +29,14 @@ pub struct Service {
     pub events: Vec<RequestEvent>,
     pub multiplexing: Multiplexing,
     tickets: Tickets,
+    ports: Ports,
     last_id: u64,
 }
 
 #[derive(Clone, Copy)]
 struct Request {
-    id: u64,
+    /// `None` if no answer is known to be due. It is then followed only to learn whether one comes.
+    id: Option<u64>,
     /// When its last piece came.
     since: Nanos,
     is_one_short_piece: bool,
@@ -60,6 +65,7 @@ pub struct Flow {
     request: Option<Request>,
     tls: Tls,
     manner: Manner,
+    answering: Answering,
 }
 
 impl Flow {
@@ -70,6 +76,7 @@ impl Flow {
             service: event.service,
             awaits_first_answer: event.has(TimingEvent::FIRST_TURN),
             manner: Manner::new(event),
+            answering: Answering::new(event.port),
             ..Self::default()
         }
     }
@@ -95,6 +102,12 @@ impl Flow {
         self.end(at, RequestKind::Forgotten, service);
     }
 
+    /// Its request has waited for too long to be followed further.
+    pub fn expire(&mut self, at: Nanos, service: &mut Service) {
+        self.answering.note_silence(&mut service.ports);
+        self.forget(at, service);
+    }
+
     /// Some of its events will never come.
     pub fn interrupt(&mut self, at: Nanos, service: &mut Service) {
         self.forget(at, service);
@@ -103,7 +116,7 @@ impl Flow {
     }
 
     fn tell(&self, at: Nanos, kind: RequestKind, service: &mut Service) {
-        if let Some(Request { id, since, .. }) = self.request {
+        if let Some(Request { id: Some(id), since, .. }) = self.request {
             // Two CPUs may stamp their events in one order and queue them in the other.
             let at = Duration::from_nanos(at.max(since));
             service.events.push(RequestEvent { id, at, kind });
@@ -125,6 +138,9 @@ impl Flow {
             EventKind::SERVER => self.hear_server(event, service),
             EventKind::CLIENT_RESET => {
                 self.give_up(event.at, service);
+                if self.request.is_some() {
+                    self.answering.note_silence(&mut service.ports);
+                }
                 // Nothing more leaves a socket that was reset, so the answer cannot be seen.
                 self.interrupt(event.at, service);
             }
@@ -182,12 +198,17 @@ impl Flow {
 
     fn ask(&mut self, event: &TimingEvent, weight: f32, service: &mut Service) {
         let TimingEvent { at, len, port, .. } = *event;
-        if let Some(open) = &mut self.request {
-            (open.since, open.is_one_short_piece) = (at.max(open.since), false);
-            return self.tell(at, RequestKind::Continued, service);
+        if event.content == Content::HTTP1 {
+            self.answering.note_http(&mut service.ports);
+            // What came before may have been a PROXY header.
+            self.request.take_if(|open| open.id.is_none());
+        }
+        if self.request.is_some() {
+            return self.go_on(at, service);
         }
         service.last_id += 1;
-        let (id, is_one_short_piece) = (service.last_id, len <= GOODBYE_LEN);
+        let id = self.answering.is_due(&service.ports).then_some(service.last_id);
+        let is_one_short_piece = len <= GOODBYE_LEN;
         self.request = Some(Request { id, since: at, is_one_short_piece, gave_up: false });
         self.manner.count_timed(weight, &mut service.multiplexing);
         let (tier, first) = (Tier::from_bits(event.tier.into()), self.awaits_first_answer);
@@ -195,9 +216,25 @@ impl Flow {
         self.tell(at, RequestKind::Asked { tier, port, weight, first, observed }, service);
     }
 
+    /// More has come of the open request.
+    fn go_on(&mut self, at: Nanos, service: &mut Service) {
+        let Some(mut open) = self.request else { return };
+        if open.since + GOES_ON_AFTER <= at {
+            self.answering.note_silence(&mut service.ports);
+        }
+        if !self.answering.is_due(&service.ports) {
+            self.forget(at, service);
+            open.id = None;
+        }
+        (open.since, open.is_one_short_piece) = (at.max(open.since), false);
+        self.request = Some(open);
+        self.tell(at, RequestKind::Continued, service);
+    }
+
     fn give_up(&mut self, at: Nanos, service: &mut Service) {
         let Some(open) = self.request.as_mut().filter(|open| !open.gave_up) else { return };
         if open.is_one_short_piece && at < open.since + GOODBYE_WITHIN {
+            self.answering.note_goodbye(&mut service.ports);
             return self.forget(at, service);
         }
         open.gave_up = true;
@@ -220,6 +257,13 @@ impl Flow {
             ServerSaid::Handshake if self.turn != Turn::Over => return,
             ServerSaid::Handshake | ServerSaid::Unclear => RequestKind::Forgotten,
         };
+        match kind {
+            RequestKind::Answered if is_asked => {
+                self.answering.note_answer(self.tls.is_past_tickets(), &mut service.ports)
+            }
+            RequestKind::Closed if is_asked => self.answering.note_silence(&mut service.ports),
+            _ => {}
+        }
         self.awaits_first_answer &= !is_asked;
         self.end(event.at, kind, service);
     }

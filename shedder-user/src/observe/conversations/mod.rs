@@ -2,6 +2,7 @@
 //!
 //! There is no I/O here. Memory is fixed: a flow has the same slot as in the kernel.
 
+mod answering;
 mod flow;
 mod multiplexing;
 mod pace;

@@ -52,7 +52,7 @@ impl Conversations {
         events.iter().for_each(|event| self.hear_one(event));
         for flow in &mut self.flows[self.swept_to..][..SWEEP] {
             if flow.waiting_since().is_some_and(|since| since + MAX_WAIT < now) {
-                flow.forget(now, &mut self.services[flow.service()]);
+                flow.expire(now, &mut self.services[flow.service()]);
             }
         }
         self.swept_to = (self.swept_to + SWEEP) % TIMING_SLOTS;

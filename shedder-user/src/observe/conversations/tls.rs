@@ -74,6 +74,11 @@ impl Tls {
         self.phase != Phase::Unknown
     }
 
+    /// Whether it is in use, and what passed for the last answer cannot have been a ticket.
+    pub fn is_past_tickets(&self) -> bool {
+        self.is_in_use() && self.suspect == 0
+    }
+
     /// Some records have gone unseen. Any handshake is taken to be over.
     pub fn lose_track(&mut self) {
         let phase = match self.phase {

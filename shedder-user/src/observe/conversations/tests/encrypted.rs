@@ -2,17 +2,17 @@ use shedder_common::{packet::FIN, timing::Side};
 
 use super::network::{Connection, Network};
 
-const CHANGE: (u8, u16) = (20, 1);
+pub const CHANGE: (u8, u16) = (20, 1);
 const HELLO: (u8, u16) = (22, 512);
 const FINISHED_1_2: (u8, u16) = (22, 40);
-const FINISHED: (u8, u16) = (23, 69);
-const TICKET: (u8, u16) = (23, 282);
-const REQUEST: (u8, u16) = (23, 90);
-const ANSWER: (u8, u16) = (23, 170);
-const CLOSE_NOTIFY: (u8, u16) = (23, 19);
+pub const FINISHED: (u8, u16) = (23, 69);
+pub const TICKET: (u8, u16) = (23, 282);
+pub const REQUEST: (u8, u16) = (23, 90);
+pub const ANSWER: (u8, u16) = (23, 170);
+pub const CLOSE_NOTIFY: (u8, u16) = (23, 19);
 
 /// Records of these kinds and lengths.
-fn tls(records: &[(u8, u16)]) -> Vec<u8> {
+pub fn tls(records: &[(u8, u16)]) -> Vec<u8> {
     let record = |&(kind, len): &(u8, u16)| {
         [&[kind, 3, 3][..], &len.to_be_bytes(), &vec![0xa5; len.into()]].concat()
     };
@@ -20,7 +20,7 @@ fn tls(records: &[(u8, u16)]) -> Vec<u8> {
 }
 
 /// A connection in TLS 1.3, on which the client's Finished is next.
-fn greeted(net: &mut Network) -> Connection {
+pub fn greeted(net: &mut Network) -> Connection {
     let mut it = net.connect();
     net.exchange(&mut it, &tls(&[HELLO]), 40, &tls(&[(22, 122), CHANGE, (23, 23), (23, 900)]));
     it
@@ -38,7 +38,7 @@ fn hasty(net: &mut Network, tickets: usize, answer: (u8, u16)) -> String {
 
 #[test]
 fn a_tls_1_2_handshake_is_no_request_even_with_a_false_start() {
-    let mut net = Network::new();
+    let mut net = Network::answering();
     for is_false_start in [false, true] {
         let it = &mut net.connect();
         net.exchange(it, &tls(&[HELLO]), 40, &tls(&[(22, 90), (22, 900), (22, 300), (22, 4)]));
@@ -56,7 +56,7 @@ fn a_tls_1_2_handshake_is_no_request_even_with_a_false_start() {
 
 #[test]
 fn tickets_that_come_unasked_are_known_at_once() {
-    let mut net = Network::new();
+    let mut net = Network::answering();
     let it = &mut greeted(&mut net);
     net.exchange(it, &tls(&[CHANGE, FINISHED]), 1, &tls(&[TICKET]));
     net.client_crossing(it, tls(&[TICKET]).len(), &tls(&[REQUEST]));
@@ -73,7 +73,7 @@ fn tickets_that_come_unasked_are_known_at_once() {
 #[test]
 fn until_tickets_are_learnt_a_first_request_is_left_unjudged() {
     for (tickets, lessons) in [(0, 4), (1, 2), (2, 2)] {
-        let mut net = Network::new();
+        let mut net = Network::answering();
         for _ in 0..lessons {
             assert!(hasty(&mut net, tickets, ANSWER).starts_with("First Forgotten"));
         }
@@ -83,14 +83,14 @@ fn until_tickets_are_learnt_a_first_request_is_left_unjudged() {
 
 #[test]
 fn a_third_record_as_long_as_a_ticket_leaves_no_request_open() {
-    let mut net = Network::new();
+    let mut net = Network::answering();
     (0..2).for_each(|_| _ = hasty(&mut net, 2, ANSWER));
     assert_eq!(hasty(&mut net, 2, TICKET), "First Forgotten+300");
 }
 
 #[test]
 fn a_missed_request_does_not_make_its_answer_pass_for_a_ticket() {
-    let mut net = Network::new();
+    let mut net = Network::answering();
     (0..4).for_each(|_| _ = hasty(&mut net, 0, ANSWER));
     // A certificate and Finished in one record hide where the handshake ends.
     let it = &mut greeted(&mut net);
@@ -100,7 +100,7 @@ fn a_missed_request_does_not_make_its_answer_pass_for_a_ticket() {
 
 #[test]
 fn an_alert_is_a_goodbye_from_either_side() {
-    let mut net = Network::new();
+    let mut net = Network::answering();
     let it = &mut greeted(&mut net);
     net.client(it, &tls(&[CHANGE, FINISHED, REQUEST]));
     net.wait(900);
@@ -113,7 +113,7 @@ fn an_alert_is_a_goodbye_from_either_side() {
 
 #[test]
 fn http_2_is_known_by_its_acknowledgement_of_settings() {
-    let mut net = Network::new();
+    let mut net = Network::answering();
     let it = &mut greeted(&mut net);
     net.exchange(it, &tls(&[CHANGE, FINISHED, (23, 41), REQUEST]), 1, &tls(&[(23, 57)]));
     net.client(it, &tls(&[(23, 26)]));

@@ -1,4 +1,5 @@
 mod encrypted;
 mod network;
+mod one_way;
 mod plain;
 mod sampling;

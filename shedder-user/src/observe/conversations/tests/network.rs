@@ -57,6 +57,18 @@ impl Network {
         network
     }
 
+    /// One whose port has just shown that it answers.
+    pub fn answering() -> Self {
+        let mut network = Self::new();
+        for _ in 0..3 {
+            let it = &mut network.connect();
+            network.exchange(it, b"ping", 0, b"pong");
+        }
+        // Until those turns have faded from the share that is multiplexed.
+        network.wait(300_000);
+        network
+    }
+
     pub fn now(&self) -> Duration {
         Duration::from_nanos(self.now)
     }

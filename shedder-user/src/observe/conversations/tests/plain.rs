@@ -48,7 +48,7 @@ fn a_request_has_its_port_and_tier_and_other_ports_have_none() {
 
 #[test]
 fn a_greeting_is_no_answer_and_a_goodbye_no_request() {
-    let mut net = Network::new();
+    let mut net = Network::answering();
     for (goodbye, story) in [(&b"X\0\0\0\x04"[..], ""), (b"QUIT\r\n", " Asked Forgotten+1")] {
         let it = &mut net.connect();
         net.server(it, b"220 ready\r\n");

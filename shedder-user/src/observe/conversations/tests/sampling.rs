@@ -52,7 +52,7 @@ fn any_load_gives_a_bounded_sample_whose_weights_add_up() {
 
 #[test]
 fn more_requests_at_once_than_the_budget_allows_leave_none_open() {
-    let mut net = Network::new();
+    let mut net = Network::answering();
     let mut pool: Vec<_> = (0..5_000).map(|_| net.connect()).collect();
     for _ in 0..20 {
         pool.iter_mut().for_each(|it| net.client(it, &[7; 1400]));
