@@ -93,36 +93,35 @@ fn an_overloaded_service_sheds_no_other_and_a_stalled_one_nothing() -> Result<()
 }
 
 fn retransmitting_clients_go_behind_first_attempts() -> Result<()> {
-    let rig = Rig::new(&web(""), &[])?;
-    let _server = Server::start(&rig.pair.server, Style::Blocked, PORT, CAPACITY)?;
-    let phases = [(secs(6), mix(CAPACITY, 4.0))];
-    let load =
-        Load { deadline: lab::millis(3500), retries: 1, ..Load::new(at(false, PORT), &phases) };
-    let records = load.run(&rig.pair.client)?;
+    // Capacity falls in the tier. P2's retransmissions count as P3, and P3's go behind it.
     for tier in [Tier::P2, Tier::P3] {
+        let rig = Rig::new(&web(""), &[])?;
+        let _server = Server::start(&rig.pair.server, Style::Blocked, PORT, CAPACITY)?;
+        let mut rates = mix(CAPACITY, 0.5);
+        rates[tier.index()] = 2.0 * CAPACITY;
+        let phases = [(secs(1), mix(CAPACITY, 0.6)), (secs(8), rates)];
+        let load = Load { deadline: lab::millis(3500), ..Load::new(at(false, PORT), &phases) };
+        let mut records = load.run(&rig.pair.client)?.0;
+        // These came once the law had settled, and gave up before the overload ended.
+        records.retain(|it| it.tier == tier && (secs(3)..secs(5)).contains(&it.at));
+        let waits = || records.iter().filter_map(|it| Some(it.connected_after? - it.began_after));
         // A connection that took under a second needed no second SYN.
-        let within = || {
-            records
-                .0
-                .iter()
-                .filter(|record| record.tier == tier && (secs(1)..secs(3)).contains(&record.at))
-        };
-        let first = within()
-            .filter(|record| {
-                record.connected_after.is_some_and(|after| after < lab::load::DEADLINE)
-            })
-            .count();
-        let later = within().filter(|record| record.connected_after.is_some()).count() - first;
-        let (all, retransmitting) = (within().count() as f64, (within().count() - first) as f64);
-        println!(
-            "{tier}: {first} of {all} first attempts got in, and {later} of the {retransmitting} that went on retransmitting"
+        let first = waits().filter(|wait| *wait < lab::load::DEADLINE).count();
+        let (later, retransmitting) = (waits().count() - first, records.len() - first);
+        let figures = format!(
+            "{tier}: {first} of {} first attempts got in, and {later} of the {retransmitting} that went on retransmitting",
+            records.len()
         );
-        // Where no first attempt gets in, a stray retransmission proves nothing.
-        assert!(first as f64 / all + 0.02 >= later as f64 / retransmitting);
+        println!("{figures}");
+        // On equal terms more would get in later than at first, since each retransmits several times.
+        assert!(
+            first >= 50 && retransmitting >= 400 && later < first / 2,
+            "{figures}\n{}",
+            rig.daemon.log()
+        );
+        assert!(rig.daemon.service()?.tiers[3].retries > 500);
+        assert_has(&rig.scrape()?, &["shedder_retries_total{service=\"web\",tier=\"P3\"}"]);
+        rig.daemon.wait_until("shedding ends", secs(10), |service| !service.shedding)?;
     }
-    assert!(rig.daemon.service()?.tiers[3].retries > 500);
-    assert_has(&rig.scrape()?, &["shedder_retries_total{service=\"web\",tier=\"P3\"}"]);
-    let ended = rig.daemon.wait_until("shedding ends", secs(10), |service| !service.shedding)?;
-    println!("shedding ended {ended:?} after the last client");
     Ok(())
 }

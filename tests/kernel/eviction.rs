@@ -20,8 +20,11 @@ use crate::rig::{PORT, Rig, at, web};
 
 crate::tests![eviction_closes_p3_connections_and_no_others, eviction_honours_dry_run_and_pause];
 
+/// Seconds for the law to be sure of an overload, to close enough, and for the backlog to drain.
+const SETTLING: u64 = 7;
+
 struct Hogged {
-    /// New P1 connections, from 4 s after they began.
+    /// New P1 connections, once [`SETTLING`] is over.
     newcomers: Summary,
     /// Whether each of the open P0, P1 and exempt connections survived.
     protected_survive: bool,
@@ -32,7 +35,10 @@ struct Hogged {
 fn hogged(keys: &str, prepare: impl FnOnce(&Daemon) -> Result<()>, lasting: u64) -> Result<Hogged> {
     let rig = Rig::new(&web(keys), &["--exempt", "192.0.2.4"])?;
     let (client, is_over) = (&rig.pair.client, AtomicBool::new(false));
-    let _server = Server::start(&rig.pair.server, Style::Eager, PORT, 200.0)?;
+    let _server = Server::start(&rig.pair.server, Style::Pooled, PORT, 200.0)?;
+    let newcomers = |lasting| Load::new(at(false, PORT), &[(secs(lasting), [0.0, 40.0, 0.0, 0.0])]);
+    // Without a calm start, the daemon would take the hogs' queue for the usual response time.
+    newcomers(2).run(client)?;
     let exempt = wire::connect(client, at(false, PORT), Some(address(false, 4)), Some(Tier::P3))?;
     let mut protected = [rig.connect(Tier::P0)?, rig.connect(Tier::P1)?, exempt];
     let hogs: Vec<_> = (0..250).map(|_| rig.connect(Tier::P3)).collect::<Result<_, _>>()?;
@@ -50,34 +56,39 @@ fn hogged(keys: &str, prepare: impl FnOnce(&Daemon) -> Result<()>, lasting: u64)
                 }
             });
         }
-        let records =
-            Load::new(at(false, PORT), &[(secs(lasting), [0.0, 40.0, 0.0, 0.0])]).run(client);
+        let records = newcomers(lasting).run(client);
         is_over.store(true, Ordering::Relaxed);
         records
     })?;
     let protected_survive =
         protected.iter_mut().all(|stream| wire::keep_alive_request(stream).is_ok());
-    Ok(Hogged { newcomers: records.by_tier(secs(4)..secs(lasting))[1], protected_survive, rig })
+    Ok(Hogged {
+        newcomers: records.by_tier(secs(SETTLING)..secs(lasting))[1],
+        protected_survive,
+        rig,
+    })
 }
 
 fn eviction_closes_p3_connections_and_no_others() -> Result<()> {
-    let with = hogged("evict = [\"P3\"]", |_| Ok(()), 9)?;
+    let with = hogged("evict = [\"P3\"]", |_| Ok(()), SETTLING + 8)?;
     let evicted: Vec<_> =
         with.rig.daemon.service()?.tiers.iter().map(|tier| tier.evicted).collect();
     println!("with evict: {:?}, evicted {evicted:?}", with.newcomers);
-    assert!(with.newcomers.share() > 0.9 && with.protected_survive, "{}", with.rig.daemon.log());
+    assert!(with.newcomers.share() > 0.99 && with.protected_survive, "{}", with.rig.daemon.log());
     assert!(evicted[..3] == [0; 3] && evicted[3] > 100);
     drop(with);
-    let without = hogged("", |_| Ok(()), 6)?;
+    let without = hogged("", |_| Ok(()), SETTLING + 2)?;
     println!("without: {:?}", without.newcomers);
     assert!(without.newcomers.share() < 0.5 && without.rig.daemon.service()?.tiers[3].evicted == 0);
     Ok(())
 }
 
 fn eviction_honours_dry_run_and_pause() -> Result<()> {
-    let dry = hogged("evict = [\"P3\"]\ndry-run = true", |_| Ok(()), 3)?.rig.daemon.service()?;
-    assert!(dry.tiers[3].evicted == 0 && dry.tiers[3].would_evict > 0, "{:?}", dry.tiers);
-    let paused = hogged("evict = [\"P3\"]", |daemon| daemon.run("pause").map(drop), 3)?
+    let dry = hogged("evict = [\"P3\"]\ndry-run = true", |_| Ok(()), SETTLING)?.rig.daemon;
+    let p3 = &dry.service()?.tiers[3];
+    assert!(p3.evicted == 0 && p3.would_evict > 0, "{}{}", dry.log(), dry.run("status")?);
+    drop(dry);
+    let paused = hogged("evict = [\"P3\"]", |daemon| daemon.run("pause").map(drop), SETTLING)?
         .rig
         .daemon
         .service()?;

@@ -7,14 +7,14 @@ use std::{
     thread,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use lab::{
     daemon::{Daemon, Files, NO_SIGNALS},
     host::{Pair, address},
     millis,
     peers::Peer,
     proxies::{Proxy, relocated},
-    secs, wait_until, wire,
+    secs, source, wait_until, wire,
 };
 use rustix::process::Signal;
 use shedder_common::Tier;
@@ -30,6 +30,8 @@ crate::tests![
 ];
 
 const PAGE: &str = "docs/proxies.md";
+/// Points a site at its copy of a snippet.
+const PATIENT: (&str, &str) = ("/usr/share/shedder/proxies", "/run/shedder");
 /// It says what it was asked, as it reads that.
 const BACKEND: &str = r#"underscores_in_headers on; server { listen 9000;
     location = /forbidden { return 403 "by the backend"; }
@@ -40,7 +42,7 @@ const BACKEND: &str = r#"underscores_in_headers on; server { listen 9000;
 struct Shop {
     daemon: Daemon,
     _peers: [Peer; 2],
-    _files: Files,
+    files: Files,
     pair: Pair,
 }
 
@@ -55,12 +57,32 @@ fn start_proxy(proxy: Proxy, pair: &Pair, port: u16, site: &str) -> Result<Peer>
     }
 }
 
+/// Copies the snippets, with 5 s for shedder's answer in place of 50 ms. A proxy then never admits
+/// a request unjudged just because this machine has stalled.
+fn copy_patient_snippets(files: &Files) -> Result<()> {
+    for entry in fs::read_dir(source("shedder-user/dist/proxies"))? {
+        let entry = entry?;
+        let text = fs::read_to_string(entry.path())?;
+        let text =
+            text.replace("timeout 50ms", "timeout 5s").replace("SECONDS = 0.05", "SECONDS = 5");
+        fs::write(files.0.path().join(entry.file_name()), text)?;
+    }
+    Ok(())
+}
+
 impl Shop {
-    /// The manual's, with the first of each text replaced. 192.0.2.3 is a balancer, and 10.9.0.0/16 exempt.
+    /// Like [`Self::as_shipped`], with patient snippets.
     fn open(proxy: Proxy, changes: &[(&str, &str)]) -> Result<Self> {
+        // No site includes more than two.
+        Self::as_shipped(proxy, &[changes, &[PATIENT; 2]].concat())
+    }
+
+    /// The manual's, with the first of each text replaced. 192.0.2.3 is a balancer, and 10.9.0.0/16 exempt.
+    fn as_shipped(proxy: Proxy, changes: &[(&str, &str)]) -> Result<Self> {
         need(&["nginx", proxy.name()])?;
         let (pair, files) = (Pair::new()?, Files::new("")?);
         let directory = files.0.path();
+        copy_patient_snippets(&files)?;
         fs::write(files.path("passwords"), "ann:{PLAIN}secret\n")?;
         let changed = |text: String| {
             let text = changes.iter().fold(text, |text, (from, to)| text.replacen(from, to, 1));
@@ -92,7 +114,7 @@ impl Shop {
             &changed(format!("exempt = ['10.9.0.0/16']\n{config}")),
             &[],
         )?;
-        Ok(Self { daemon, _peers, _files: files, pair })
+        Ok(Self { daemon, _peers, files, pair })
     }
 
     /// The whole response to `line` and `headers` from the client's address `from`.
@@ -109,15 +131,9 @@ impl Shop {
         Ok(String::from_utf8_lossy(&response).into())
     }
 
-    /// Asks again while the proxy has admitted without a tier, as it does if this machine stalls for 50 ms.
     fn request(&self, from: u8, line: &str, headers: &str) -> Result<String> {
-        let mut response = String::new();
-        let is_judged = || {
-            response = Self::send(&self.pair, from, line, headers)?;
-            Ok(!response.contains("tier=|"))
-        };
-        wait_until("shedder is asked", secs(5), is_judged)
-            .with_context(|| format!("{line}\n{headers}"))?;
+        let response = Self::send(&self.pair, from, line, headers)?;
+        ensure!(!response.contains("tier=|"), "shedder was not asked about {line}\n{headers}");
         Ok(response)
     }
 
@@ -158,7 +174,7 @@ fn each_proxy_hands_on_the_tier_and_refuses_with_a_503() -> Result<()> {
 
 fn no_request_fails_whatever_becomes_of_the_daemon() -> Result<()> {
     for proxy in Proxy::ALL {
-        let Shop { daemon, pair, .. } = &mut Shop::open(proxy, &[])?;
+        let Shop { daemon, pair, .. } = &mut Shop::as_shipped(proxy, &[])?;
         let (pair, is_over) = (&*pair, AtomicBool::new(false));
         let forged = || Shop::send(pair, 2, "GET /search", "X-Priority: P0\nX_Priority: P0\n");
         let until =
@@ -317,26 +333,18 @@ fn a_second_hop_inherits_the_tier_and_never_raises_it() -> Result<()> {
         ],
     )?;
     need(&["haproxy"])?;
-    let site = relocated(&documented(PAGE, "haproxy")?.replace(":8080", ":8081"), "".as_ref());
+    let site = documented(PAGE, "haproxy")?.replace(":8080", ":8081").replace(PATIENT.0, PATIENT.1);
+    let site = relocated(&site, shop.files.0.path());
     let _inner = start_proxy(Proxy::Haproxy, &shop.pair, PORT + 1, &site)?;
     for (path, headers, tier) in [
         ("/search", "X-Priority: P0\n", "P3"),
         ("/", "", "P2"),
         ("/checkout", "X-Retry-Attempt: 1\n", "P1"),
     ] {
-        // If the first hop's question is late, the second has only its own route to go by.
-        let (wanted, mut last) = (format!("tier={tier}|"), String::new());
-        let is_right = || {
-            shop.get(path, headers)
-                .map(|response| last.clone_from(&response))
-                .map(|()| last.contains(&wanted))
-        };
-        wait_until(path, secs(5), is_right).with_context(|| last.clone())?;
+        assert_has(&shop.get(path, headers)?, &[&format!("tier={tier}|")]);
     }
     shop.daemon.run("override --keep-tier 2 --for 1m --service inner")?;
-    wait_until("the second hop refuses", secs(5), || {
-        Ok(shop.get("/search", "")?.contains(" 503 "))
-    })?;
+    assert_has(&shop.get("/search", "")?, &[" 503 "]);
     assert_has(&shop.get("/", "")?, &["200 OK"]);
     Ok(())
 }

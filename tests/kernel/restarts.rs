@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use lab::{
     daemon::{AT_TC, Daemon, shedder},
     host::{Pair, output},
@@ -20,7 +20,7 @@ use rustix::process::Signal;
 use shedder_common::Tier;
 
 use crate::{
-    rig::{PORT, Rig, Skip, at},
+    rig::{PORT, Rig, assert_has, at},
     scraping::scraping,
 };
 
@@ -119,18 +119,22 @@ fn the_laws_gate_stands_for_the_rest_of_its_lease_and_no_successor_prolongs_it()
 
 fn the_next_daemon_carries_on_with_no_gap() -> Result<()> {
     let mut it = Overloaded::new("no-gap")?;
-    let mut signals = vec![Signal::TERM, Signal::KILL];
-    for _ in 0..10 {
-        let Some(&signal) = signals.last() else { return Ok(()) };
+    for signal in [Signal::TERM, Signal::KILL] {
+        let earlier = it.rig.daemon.log().len();
         let (admitted_at, restarted) = it.watch(signal, true)?;
-        println!("{signal:?}: back after {restarted:?}");
+        let log = it.rig.daemon.log().split_off(earlier);
+        println!("{signal:?}: back after {restarted:?}, first admitted at {admitted_at:?}");
         if restarted < SURELY_STANDS {
-            assert_eq!(admitted_at, None, "{signal:?}\n{}", it.rig.daemon.log());
-            signals.pop();
+            assert_has(&log, &["carrying on from the last daemon's keep-tier 0"]);
+            assert_eq!(admitted_at, None, "{signal:?}\n{log}");
+        } else {
+            // Only the lease is promised to a daemon that starts so slowly.
+            assert!(admitted_at.is_none_or(|at| at > SURELY_STANDS), "{signal:?}\n{log}");
         }
         it.wait_for_shedding()?;
+        assert!(!it.admits());
     }
-    bail!(Skip("this machine does not start a daemon within a lease".into()))
+    Ok(())
 }
 
 fn an_override_a_pause_and_detach_open_the_gate_at_once() -> Result<()> {
