@@ -14,11 +14,16 @@ use lab::{
     server::{Server, Style},
     wire,
 };
+use rustix::process::Signal;
 use shedder_common::Tier;
 
 use crate::rig::{PORT, Rig, at, web};
 
-crate::tests![eviction_closes_p3_connections_and_no_others, eviction_honours_dry_run_and_pause];
+crate::tests![
+    eviction_closes_p3_connections_and_no_others,
+    eviction_honours_dry_run_and_pause,
+    a_pause_of_the_server_closes_and_refuses_nothing
+];
 
 /// Seconds for the law to be sure of an overload, to close enough, and for the backlog to drain.
 const SETTLING: u64 = 7;
@@ -93,5 +98,36 @@ fn eviction_honours_dry_run_and_pause() -> Result<()> {
         .daemon
         .service()?;
     assert_eq!((paused.tiers[3].evicted, paused.tiers[3].would_evict), (0, 0));
+    Ok(())
+}
+
+fn a_pause_of_the_server_closes_and_refuses_nothing() -> Result<()> {
+    let rig = Rig::new(&web("evict = [\"P3\"]"), &[])?;
+    let server = Server::start(&rig.pair.server, Style::Pooled, PORT, 200.0)?;
+    let open: Vec<_> = (0..100).map(|_| rig.connect(Tier::P3)).collect::<Result<_, _>>()?;
+    // 30% of capacity: 40 requests a second on new connections, and 20 on the open ones.
+    let load = Load { deadline: secs(5), ..Load::new(at(false, PORT), &[(secs(12), [10.0; 4])]) };
+    let (records, survivors) = thread::scope(|scope| {
+        let newcomers = scope.spawn(|| load.run(&rig.pair.client));
+        let user = |(mut stream, place): (_, u32)| {
+            scope.spawn(move || {
+                [millis(50) * place, secs(5), secs(5)].into_iter().all(|pause| {
+                    sleep(pause);
+                    wire::keep_alive_request(&mut stream).is_ok()
+                })
+            })
+        };
+        let users: Vec<_> = open.into_iter().zip(0..).map(user).collect();
+        sleep(secs(4));
+        server.0.signal(Signal::STOP)?;
+        sleep(millis(1500));
+        server.0.signal(Signal::CONT)?;
+        let survivors = users.into_iter().flat_map(|user| user.join()).filter(|it| *it).count();
+        anyhow::Ok((newcomers.join().expect("no panic")?, survivors))
+    })?;
+    let tiers = rig.daemon.service()?.tiers;
+    let harmed: u64 = tiers.iter().map(|tier| tier.shed + tier.evicted).sum();
+    let failed = records.0.iter().filter(|record| record.latency.is_none()).count();
+    assert_eq!((survivors, harmed, failed), (100, 0, 0), "{}", rig.daemon.log());
     Ok(())
 }
