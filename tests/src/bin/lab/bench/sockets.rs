@@ -6,14 +6,16 @@ use anyhow::{Context, Result};
 use lab::{
     live::Live,
     simulation::{Protection, simulate},
-    workload::{Outcome, Workload, families},
+    workload::{Order, Outcome, Workload, families},
 };
 
 use super::{Figures, batch, print_header, print_row};
 
 /// What one CPU offers without falling behind, in requests a second.
 const MOST_OFFERED: f64 = 3000.0;
-const LONGEST: f64 = 40.0;
+/// A collapsed server holds a descriptor for each request.
+const MOST_REQUESTS: usize = 15_000;
+const LONGEST: f64 = 30.0;
 /// The server's timers are a millisecond off, which must not matter.
 const QUICKEST_RESPONSE: f64 = 0.02;
 /// With fewer requests in a tier, five points would be a handful.
@@ -56,9 +58,12 @@ fn first_fitting(family: &str) -> Result<u64> {
             let made = |tier| bare.made(it.scored()).filter(|it| it.request.tier == tier).count();
             bare.served_of(it.scored(), 0..4) < 0.95 && (0..4).all(|it| made(it) >= FEWEST_REQUESTS)
         };
+        // One that computes needs the machine to itself, which only a shared CPU is worth.
         it.end <= LONGEST
+            && (!it.computes || it.order == Order::Shared)
             && it.response_time() >= QUICKEST_RESPONSE
             && peak_rate(&it) <= MOST_OFFERED
+            && it.requests().len() * usize::from(1 + it.retries) <= MOST_REQUESTS
             && is_telling(simulate(&it, Protection::None))
     };
     let mut seeds = (0..100_000).filter(|seed| families::family(*seed) == family);
@@ -96,6 +101,8 @@ pub fn run(rounds: usize, only: &str, logs: Option<&Path>) -> Result<()> {
     numbered.sort_by_key(|(_, it)| it.workload.end as u32);
     for round in 1..=rounds {
         eprintln!("round {round} of {rounds}");
+        // With no shedder, there is nothing to vary from round to round.
+        numbered.retain(|(_, it)| round == 1 || it.protection != Protection::None);
         for batch in batch::pack(&numbered, usize::MAX, |(_, it)| it.cpu()) {
             let prepare = |(_, it): &(_, &Subject)| {
                 Live::prepare(&it.name, it.protection != Protection::None)
