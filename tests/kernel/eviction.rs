@@ -28,6 +28,15 @@ crate::tests![
 /// Seconds for the law to be sure of an overload, to close enough, and for the backlog to drain.
 const SETTLING: u64 = 7;
 
+/// It goes before other processes, so that a busy machine does not take its capacity.
+fn start_server(rig: &Rig) -> Result<Server> {
+    let server = Server::start(&rig.pair.server, Style::Eager, PORT, 200.0)?;
+    // Once it answers, it has all its threads.
+    wire::keep_alive_request(&mut rig.connect(Tier::P0)?)?;
+    rig.pair.server.sh(&format!("renice -n -20 -p $(ls /proc/{}/task)", server.0.0.id()))?;
+    Ok(server)
+}
+
 struct Hogged {
     /// New P1 connections, once [`SETTLING`] is over.
     newcomers: Summary,
@@ -40,10 +49,7 @@ struct Hogged {
 fn hogged(keys: &str, prepare: impl FnOnce(&Daemon) -> Result<()>, lasting: u64) -> Result<Hogged> {
     let rig = Rig::new(&web(keys), &["--exempt", "192.0.2.4"])?;
     let (client, is_over) = (&rig.pair.client, AtomicBool::new(false));
-    let _server = Server::start(&rig.pair.server, Style::Pooled, PORT, 200.0)?;
-    let newcomers = |lasting| Load::new(at(false, PORT), &[(secs(lasting), [0.0, 40.0, 0.0, 0.0])]);
-    // Without a calm start, the daemon would take the hogs' queue for the usual response time.
-    newcomers(2).run(client)?;
+    let _server = start_server(&rig)?;
     let exempt = wire::connect(client, at(false, PORT), Some(address(false, 4)), Some(Tier::P3))?;
     let mut protected = [rig.connect(Tier::P0)?, rig.connect(Tier::P1)?, exempt];
     let hogs: Vec<_> = (0..250).map(|_| rig.connect(Tier::P3)).collect::<Result<_, _>>()?;
@@ -61,7 +67,8 @@ fn hogged(keys: &str, prepare: impl FnOnce(&Daemon) -> Result<()>, lasting: u64)
                 }
             });
         }
-        let records = newcomers(lasting).run(client);
+        let records =
+            Load::new(at(false, PORT), &[(secs(lasting), [0.0, 40.0, 0.0, 0.0])]).run(client);
         is_over.store(true, Ordering::Relaxed);
         records
     })?;
@@ -103,7 +110,7 @@ fn eviction_honours_dry_run_and_pause() -> Result<()> {
 
 fn a_pause_of_the_server_closes_and_refuses_nothing() -> Result<()> {
     let rig = Rig::new(&web("evict = [\"P3\"]"), &[])?;
-    let server = Server::start(&rig.pair.server, Style::Pooled, PORT, 200.0)?;
+    let server = start_server(&rig)?;
     let open: Vec<_> = (0..100).map(|_| rig.connect(Tier::P3)).collect::<Result<_, _>>()?;
     // 30% of capacity: 40 requests a second on new connections, and 20 on the open ones.
     let load = Load { deadline: secs(5), ..Load::new(at(false, PORT), &[(secs(12), [10.0; 4])]) };

@@ -2,11 +2,9 @@
 
 use std::{
     io::{self, Read, Write},
-    iter,
     net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream},
     process::Stdio,
     sync::{
-        Arc, Mutex,
         atomic::{AtomicU64, Ordering},
         mpsc,
     },
@@ -42,8 +40,6 @@ pub enum Style {
     Unread,
     /// Accepts and reads at once, and queues requests inside itself.
     Eager,
-    /// Likewise, for eight threads that sleep, so that it keeps its capacity on a busy machine.
-    Pooled,
 }
 
 pub struct Server(pub Process);
@@ -83,7 +79,9 @@ pub fn serve(style: Style, port: u16, capacity: f64) -> Result<()> {
         Style::Blocked => {
             for _ in 0..BLOCKED_WORKERS {
                 let listener = listener.try_clone()?;
-                thread::spawn(move || work(listener.incoming().flatten(), block));
+                thread::spawn(move || {
+                    work(listener.incoming().flatten(), || thread::sleep(cost() * BLOCKED_WORKERS))
+                });
             }
         }
         Style::Unread => {
@@ -93,30 +91,13 @@ pub fn serve(style: Style, port: u16, capacity: f64) -> Result<()> {
             });
             thread::spawn(move || work(waiting.into_iter(), computer()));
         }
-        Style::Eager => {
-            let (jobs, queue) = mpsc::channel();
-            thread::spawn(move || finish(queue.into_iter(), computer()));
-            thread::spawn(move || read_eagerly(listener, jobs));
-        }
-        Style::Pooled => {
-            let (jobs, queue) = mpsc::channel();
-            let queue = Arc::new(Mutex::new(queue));
-            for queue in iter::repeat_n(queue, BLOCKED_WORKERS as usize) {
-                let next = move || queue.lock().ok()?.recv().ok();
-                thread::spawn(move || finish(iter::from_fn(next), block));
-            }
-            thread::spawn(move || read_eagerly(listener, jobs));
-        }
+        Style::Eager => _ = thread::spawn(move || read_eagerly(listener)),
     }
     Ok(io::copy(&mut io::stdin(), &mut io::sink()).map(drop)?)
 }
 
 fn cost() -> Duration {
     Duration::from_micros(COST.load(Ordering::Relaxed))
-}
-
-fn block() {
-    thread::sleep(cost() * BLOCKED_WORKERS);
 }
 
 /// Spins until the thread has used one request's cost since the last, system calls included.
@@ -159,17 +140,15 @@ fn work(connections: impl Iterator<Item = TcpStream>, mut handle: impl FnMut()) 
     }
 }
 
-/// A request that has been read, as the means to say that it is done.
-type Job = tokio::sync::oneshot::Sender<()>;
-
-fn finish(jobs: impl Iterator<Item = Job>, mut handle: impl FnMut()) {
-    for done in jobs {
-        handle();
-        let _ = done.send(());
-    }
-}
-
-fn read_eagerly(listener: TcpListener, jobs: mpsc::Sender<Job>) -> io::Result<()> {
+fn read_eagerly(listener: TcpListener) -> io::Result<()> {
+    let (jobs, queue) = mpsc::channel::<tokio::sync::oneshot::Sender<()>>();
+    thread::spawn(move || {
+        let mut compute = computer();
+        for done in queue {
+            compute();
+            let _ = done.send(());
+        }
+    });
     listener.set_nonblocking(true)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let listener = tokio::net::TcpListener::from_std(listener)?;
@@ -181,7 +160,10 @@ fn read_eagerly(listener: TcpListener, jobs: mpsc::Sender<Job>) -> io::Result<()
     })
 }
 
-async fn converse(mut stream: tokio::net::TcpStream, jobs: mpsc::Sender<Job>) -> Result<()> {
+async fn converse(
+    mut stream: tokio::net::TcpStream,
+    jobs: mpsc::Sender<tokio::sync::oneshot::Sender<()>>,
+) -> Result<()> {
     let mut request = Vec::with_capacity(512);
     while stream.read_buf(&mut request).await? > 0 {
         if request.starts_with(b"GET /poll") {
