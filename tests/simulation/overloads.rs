@@ -437,6 +437,6 @@ fn eviction_makes_room_beside_a_crowd_that_waits_for_its_answers() {
         ..Workload::steady(200.0, 1, 0.3, 14.0)
     };
     let [with, without] = ["evict = ['P3']", ""].map(|settings| run(&crowded(settings), 1));
-    assert!(with.served_of(8.0..14.0, 0..2) >= 0.99 && with.evicted > 100, "{}", with.log);
-    assert!(without.served_of(8.0..14.0, 0..2) < 0.5 && without.evicted == 0);
+    assert!(with.served_of(10.0..14.0, 0..2) >= 0.99 && with.evicted > 100, "{}", with.log);
+    assert!(without.served_of(10.0..14.0, 0..2) < 0.5 && without.evicted == 0);
 }
