@@ -221,6 +221,8 @@ impl Adaptive {
         }
         if enforced && let Some(capacity) = hold.measured(traffic) {
             self.ceiling.note_capacity(capacity, traffic);
+            // Only what comes after a measurement can beat it: earlier requests may have been cheaper.
+            self.calm_peak = 0.0;
         }
         Some((kind, Allowance { assured, ..allowance }))
     }
