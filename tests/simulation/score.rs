@@ -78,7 +78,10 @@ fn workloads_are_told_apart_by_what_they_need() {
         (Workload { speed: speed(0.2), ..spike(0.3, 1.0) }, Need::Ambiguous),
         (spike(1.5, 4.0), Need::Congested),
         (spike(3.0, 10.0), Need::Overload),
-        (Workload { order: Order::Bounded(10), ..spike(1.5, 4.0) }, Need::Overload),
+        (
+            Workload { order: Order::Bounded(10), queue: Queue::Inside, ..spike(1.5, 4.0) },
+            Need::Overload,
+        ),
     ];
     for (index, (workload, need)) in cases.into_iter().enumerate() {
         assert_eq!(Score::of(&workload).need, need, "case {index}");

@@ -18,6 +18,10 @@ use crate::workload::{
 static GET: LazyLock<String> = LazyLock::new(|| get("/", ""));
 static GET_WEBSOCKET: LazyLock<String> = LazyLock::new(|| get("/", UPGRADE));
 
+/// From an answer to the same client's next request. With none, a crowd would take each place in a
+/// bounded queue as it came free, which on real sockets it does not.
+const TURNAROUND: Seconds = 0.001;
+
 /// From Linux 6.5 the first five gaps are a second, and only then do they double.
 fn syn_gap(transmissions: u8) -> Seconds {
     f64::from(transmissions.saturating_sub(5)).exp2()
@@ -252,7 +256,11 @@ impl Simulation<'_> {
             Kind::Ordinary => self.awaited -= 1,
             Kind::Crowd(member) => {
                 let round_trip = self.workload.network.round_trip;
-                let pause = if latency.is_some() { round_trip } else { Crowd::PAUSE_AFTER_FAILURE };
+                let pause = if latency.is_some() {
+                    round_trip + TURNAROUND
+                } else {
+                    Crowd::PAUSE_AFTER_FAILURE
+                };
                 self.at(self.now + pause, Event::NextRequest(member.into()));
             }
             _ => {}

@@ -44,7 +44,7 @@ fn brief_peaks() -> Workload {
 /// The clients stall with the server, for a fifth of the time and 100 ms on average, and then catch up at once.
 fn host_stalls() -> Workload {
     const CATCHING_UP: Seconds = 0.005;
-    let (mut it, mut random, mut start) = (calm_pool(0.7, 25.0), Rng::with_seed(1), 5.0);
+    let (mut it, mut random, mut start) = (calm_pool(0.7, 125.0), Rng::with_seed(1), 5.0);
     while start < it.end {
         let [stall, gap] = [0.1, 0.4].map(|mean| mean * Spread::Exponential.draw(&mut random));
         let (end, dammed_up) =
@@ -99,6 +99,9 @@ pub fn all() -> Vec<(&'static str, Workload)> {
         ("partial-pool-4x", Workload { classes: Class::PARTLY_POOLED, ..pool(4.0, 20.0) }),
         ("quick-503s-4x", Workload { order: Order::Bounded(20), ..pool(4.0, 20.0) }),
         ("newest-first-4x", Workload { order: Order::NewestFirst, ..pool(4.0, 20.0) }),
+        ("head-first-3x", Workload { sends_head_first: true, ..pool(3.0, 15.0) }),
+        ("300-websockets-4x", Workload { websockets: 300, ..pool(4.0, 15.0) }),
+        ("600-websockets-4x", Workload { websockets: 600, ..pool(4.0, 15.0) }),
         ("pools-4x", Workload { pools: Some(0), ..pool(4.0, 15.0) }),
         ("opened-pools-4x", Workload { pools: Some(64), settings: "shed = 'requests'", capacity: 100.0, ..pool(4.0, 10.0) }),
         ("costlier-for-5s", Workload { speed: slowing(20.0..25.0, 0.25), deadline: 10.0, onset: 20.0, ..pool(4.0, 100.0) }),

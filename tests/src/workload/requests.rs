@@ -66,7 +66,7 @@ impl Workload {
         let random = &mut Rng::with_seed(self.seed);
         let (mut requests, rates) = (Vec::new(), self.rates());
         let (in_all, mut at) = (rates.map(|rates| rates.iter().sum()), 0.0);
-        let mut trace = self.trace.map(|(trace, row)| trace.from_row(row));
+        let mut trace = self.trace.map(|(trace, row)| trace.rows_from(row));
         loop {
             let row = trace.as_mut().and_then(Iterator::next);
             let [gap, size] =

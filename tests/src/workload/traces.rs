@@ -48,7 +48,7 @@ impl Trace {
     }
 
     /// It starts over at its end.
-    pub(super) fn from_row(&self, row: usize) -> impl Iterator<Item = [Times; 2]> {
+    pub(super) fn rows_from(&self, row: usize) -> impl Iterator<Item = [Times; 2]> {
         self.rows.iter().copied().cycle().skip(row % self.rows.len())
     }
 }

@@ -88,7 +88,7 @@ impl Options {
         let Outcome { log, warnings, .. } = traced.as_ref().unwrap_or(&outcomes[1]);
         println!("{workload:.3?}\n\n{log}");
         warnings.iter().for_each(|warning| println!("at the end: {warning}"));
-        print_scores("workload", [(name, &Score::judge(&workload, &outcomes))].into_iter());
+        print_scores("workload", [(name, &Score::judge(workload, &outcomes))].into_iter());
 
         let width = workload.end / f64::from(PLOTTED_INTERVALS);
         let point = |outcome: &Outcome, start: f64| {
