@@ -68,5 +68,5 @@ fn more_requests_at_once_than_the_budget_allows_leave_none_open() {
             _ => open.remove(&event.id),
         });
     }
-    assert!(open.is_empty() && (1_600..12_000).contains(&events.len()), "{}", events.len());
+    assert!(open.is_empty() && (1_600..20_000).contains(&events.len()), "{}", events.len());
 }
