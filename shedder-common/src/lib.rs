@@ -12,6 +12,7 @@
 
 pub mod bucket;
 pub mod classify;
+pub mod connection;
 pub mod counters;
 pub mod fair;
 pub mod flow;
@@ -20,17 +21,15 @@ pub mod maps;
 pub mod mark;
 pub mod mptcp;
 pub mod packet;
+pub mod protocol;
 mod quic;
 pub mod quota;
 pub mod reply;
-pub mod responder;
 pub mod rules;
 mod settings;
 #[cfg(feature = "std")]
 pub mod socket;
 mod tier;
-pub mod timing;
-pub mod turns;
 pub mod verdict;
 pub mod watch;
 mod word;

@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     Tier,
+    connection::Slot,
     counters::{GroupCounters, ServiceCounters, TurnCounters},
     flow::Trace,
     gate::Gate,
@@ -11,7 +12,6 @@ use crate::{
     packet::{Address, Tuple},
     reply::Reply,
     rules::{GroupId, Rules, ServiceId, Zone},
-    turns,
 };
 pub use crate::{
     flow::{FLOW_SLOTS, OPEN_SLOTS, TRACE_SLOTS},
@@ -101,7 +101,7 @@ pub trait Maps {
     fn open(&self, slot: u32) -> Option<&Word>;
     fn listener(&self, slot: u32) -> Option<&ListenerSlot>;
     fn count(&self, service: ServiceId, update: impl FnOnce(&mut ServiceCounters));
-    fn turn(&self, slot: u32) -> Option<&turns::Slot>;
+    fn connection(&self, slot: u32) -> Option<&Slot>;
     fn usage(&self, slot: u16) -> Option<&Word>;
     /// Calls [`crate::fair::admits`].
     fn admits_fairly(&self, service: ServiceId, tier: Tier, allowance: u32, source: u64) -> bool;

@@ -2,10 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{
-    Dscp, MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, packet::Address, quota::Quota,
-    settings::Settings,
-};
+use crate::{Dscp, MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier, packet::Address, quota::Quota};
 
 /// Search tree nodes. Every prefix makes at most two; the rest are for destinations on many ports.
 pub const MAX_NODES: usize = 1 << 15;
@@ -309,7 +306,7 @@ pub struct Rules {
     pub ports: [[[Link; 1 << 16]; 2]; 2],
     /// By TCP port: the [`Port`] of a listener that is measured but not shed, or zero.
     pub observed: [u16; 1 << 16],
-    /// By TCP port: the features of [`Settings`] that look at its open connections.
+    /// By TCP port: the features of [`Settings`](crate::maps::Settings) that look at its open connections.
     pub features: [u8; 1 << 16],
     pub nodes: [Node; MAX_NODES],
     pub sources: [[Source; MAX_SERVICES]; MAX_PREFIXES + 1],
@@ -338,11 +335,6 @@ impl Rules {
     #[inline(always)]
     pub fn features_of(&self, port: u16) -> u64 {
         self.features[crate::opaque(port.into()) & 0xffff].into()
-    }
-
-    #[inline(always)]
-    pub fn takes_turns(&self, port: u16) -> bool {
-        self.features_of(port) & Settings::TURNS != 0
     }
 
     #[inline(always)]

@@ -62,3 +62,20 @@ impl<T: Pod> Volatile<T> {
         unsafe { self.0.get().write_volatile(value) }
     }
 }
+
+/// A [`Volatile`] truth.
+#[derive(Debug, Default, Zeroable)]
+#[repr(transparent)]
+pub(crate) struct Flag(Volatile<u8>);
+
+impl Flag {
+    #[inline(always)]
+    pub(crate) fn get(&self) -> bool {
+        self.0.get() != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn set(&self, value: bool) {
+        self.0.set(value.into());
+    }
+}

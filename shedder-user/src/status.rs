@@ -94,6 +94,9 @@ pub struct ServiceStatus {
     pub exempt: u64,
     /// Segments that passed unjudged, since their connection is not in the table.
     pub untracked: u64,
+    /// An estimate, from the sample.
+    #[serde(default)]
+    pub untimed_requests: u64,
     pub marks: Marks,
     pub replies: Replies,
     pub most_shed: Vec<ShedSource>,

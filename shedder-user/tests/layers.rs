@@ -9,7 +9,7 @@ use std::{
 use syn::visit::Visit;
 
 /// A module may name only those in later layers.
-const LAYERS: [&[&str]; 9] = [
+const USER_LAYERS: &[&[&str]] = &[
     &["cli"],
     &["daemon"],
     &["datapath", "kubernetes", "observe", "serve"],
@@ -19,6 +19,18 @@ const LAYERS: [&[&str]; 9] = [
     &["config"],
     &["logging", "privileges"],
     &["clock", "histogram", "text"],
+];
+
+const COMMON_LAYERS: &[&[&str]] = &[
+    &["verdict"],
+    &["fair", "watch"],
+    &["maps"],
+    &["connection"],
+    &["classify", "mark", "mptcp", "settings"],
+    &["flow", "gate", "protocol", "quic", "reply", "rules"],
+    &["packet", "quota", "socket"],
+    &["bucket", "counters"],
+    &["tier", "word"],
 ];
 
 type Name = Vec<String>;
@@ -168,14 +180,19 @@ fn no_files_import_each_other_in_a_circle() {
 
 #[test]
 fn folders_import_only_later_layers() {
-    let layer = |name: &Name| {
-        let found = LAYERS.iter().position(|layer| layer.contains(&name[0].as_str()));
-        found.unwrap_or_else(|| panic!("give the module {:?} a layer", name[0]))
-    };
-    let user = Crate::of("shedder-user");
-    for name in user.0.keys().filter(|name| !name.is_empty()) {
-        for import in user.imports(name) {
-            assert!(import[0] == name[0] || layer(&import) > layer(name), "{name:?} → {import:?}");
+    for (package, layers) in [("shedder-common", COMMON_LAYERS), ("shedder-user", USER_LAYERS)] {
+        // The crate's root comes last.
+        let layer = |name: &Name| {
+            let Some(folder) = name.first() else { return layers.len() };
+            let found = layers.iter().position(|layer| layer.contains(&folder.as_str()));
+            found.unwrap_or_else(|| panic!("give the module {folder:?} a layer"))
+        };
+        let all = Crate::of(package);
+        for name in all.0.keys().filter(|name| !name.is_empty()) {
+            for import in all.imports(name) {
+                let is_downward = import.first() == name.first() || layer(&import) > layer(name);
+                assert!(is_downward, "in {package}, {name:?} → {import:?}");
+            }
         }
     }
 }

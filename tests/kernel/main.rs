@@ -4,6 +4,7 @@
 mod attaching;
 mod containers;
 mod control;
+mod databases;
 mod deciding;
 mod devices;
 mod eviction;
@@ -16,6 +17,7 @@ mod lifecycle;
 mod neighbours;
 mod one_way;
 mod operating;
+mod protocols;
 mod proxies;
 mod quotas;
 mod recipes;
@@ -101,6 +103,8 @@ fn main() -> ExitCode {
         timing::TESTS,
         timing_links::TESTS,
         timing_peers::TESTS,
+        protocols::TESTS,
+        databases::TESTS,
         joins::TESTS,
         signals::TESTS,
         scraping::TESTS,

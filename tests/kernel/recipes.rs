@@ -16,6 +16,7 @@ use lab::{
     servers::Kind,
     source, wait_until,
 };
+use rustix::process::Signal;
 use shedder_common::Tier;
 
 use crate::rig::{Rig, documented, need};
@@ -23,7 +24,7 @@ use crate::rig::{Rig, documented, need};
 crate::tests![
     a_refused_p3_takes_no_server_out_of_nginx_or_haproxy,
     held_transactions_own_no_lock_and_are_applied_once,
-    the_server_settings_free_a_lock_under_tls_and_end_an_orphaned_query,
+    a_refusal_under_tls_frees_its_lock_and_the_server_setting_ends_an_orphaned_query,
     refusing_one_grpc_channel_leaves_the_other_alone,
 ];
 
@@ -90,7 +91,8 @@ fn held_transactions_own_no_lock_and_are_applied_once() -> Result<()> {
     Ok(())
 }
 
-fn the_server_settings_free_a_lock_under_tls_and_end_an_orphaned_query() -> Result<()> {
+fn a_refusal_under_tls_frees_its_lock_and_the_server_setting_ends_an_orphaned_query() -> Result<()>
+{
     need(&["psql"])?;
     let database = Database::start(Kind::Postgres, Bottleneck::Lock)?;
     let daemon = database.protect(false)?;
@@ -102,26 +104,31 @@ fn the_server_settings_free_a_lock_under_tls_and_end_an_orphaned_query() -> Resu
         let sleeps = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
         wait_until("it sleeps", secs(20), || Ok(database.ask(sleeps)? == "1")).map(|_| psql)
     };
-    let locks = "SELECT 1; BEGIN; UPDATE accounts SET balance = 7; SELECT pg_sleep(1); COMMIT;";
+    let locks = "SELECT 1; BEGIN; UPDATE accounts SET balance = 7; SELECT pg_sleep(1); SELECT now(); COMMIT;";
     let takes_lock =
         "SET lock_timeout = '4s'; SELECT max(balance) FROM (SELECT * FROM accounts FOR UPDATE) a";
-    for (has_settings, is_freed) in [(false, false), (true, true)] {
-        if has_settings {
-            database.ask(&documented(PAGE, "sql")?)?;
-        }
-        let _batch = daemon.keep(Tier::P3).and_then(|()| session(locks))?;
-        daemon.keep(Tier::P2)?;
-        assert_eq!(database.ask(takes_lock).ok(), is_freed.then(|| "SET\n0".into()));
-        database.ask(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'batch'",
-        )?;
-    }
+    let _batch = session(locks)?;
+    daemon.keep(Tier::P2)?;
+    assert_eq!(database.ask(takes_lock)?, "SET\n0");
 
-    let _batch = daemon.keep(Tier::P3).and_then(|()| session("SELECT pg_sleep(60);"))?;
-    // As `evict` does.
-    database.pair.server.sh("ss --kill dst 10.0.7.4")?;
+    database.ask(&documented(PAGE, "sql")?)?;
     let running = "SELECT count(*) FROM pg_stat_activity WHERE usename = 'batch'";
-    wait_until("the query ends", secs(10), || Ok(database.ask(running)? == "0")).map(drop)
+    for is_evicted in [true, false] {
+        let mut batch = daemon.keep(Tier::P3).and_then(|()| session("SELECT pg_sleep(60);"))?;
+        daemon.keep(Tier::P2)?;
+        if is_evicted {
+            database.pair.server.sh("ss --kill dst 10.0.7.4")?;
+        } else {
+            // Ctrl-C needs a new connection, which is refused, and so the user quits.
+            let refused = daemon.service()?.tiers[3].shed;
+            batch.signal(Signal::INT)?;
+            daemon
+                .wait_until("the cancel is refused", secs(10), |it| it.tiers[3].shed > refused)?;
+            batch.stop(Signal::KILL)?;
+        }
+        wait_until("the query ends", secs(10), || Ok(database.ask(running)? == "0"))?;
+    }
+    Ok(())
 }
 
 fn refusing_one_grpc_channel_leaves_the_other_alone() -> Result<()> {
@@ -154,11 +161,12 @@ fn refuse_a_channel(action: &str, failure: &str) -> Result<()> {
     wait_until("a call fails", secs(10), || Ok(call("reports", 1)? == failure))?;
     assert_eq!(call("checkout", 20)?, "OK");
     let warnings = || anyhow::Ok(rig.daemon.service()?.warnings.concat());
-    wait_until("it says that it is blind", secs(20), || {
-        Ok(call("checkout", 20)? == "OK"
-            && warnings()?.contains("blind: requests share connections"))
-    })?;
-    assert_eq!(warnings()?.contains("dams up many"), action == "drop");
+    if action == "drop" {
+        wait_until("it warns of holding", secs(20), || {
+            Ok(call("checkout", 20)? == "OK" && warnings()?.contains("dams up many"))
+        })?;
+    }
+    assert!(!warnings()?.contains("blind"));
     rig.daemon.keep(Tier::P3)?;
     wait_until("the channel works again", secs(30), || Ok(call("reports", 20)? == "OK"))?;
     let service = rig.daemon.service()?;

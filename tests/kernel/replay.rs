@@ -89,7 +89,8 @@ fn replay_refuses_only_client_initials_and_queries() -> Result<()> {
 fn replay_judges_the_requests_of_a_connection_that_is_older_than_the_capture() -> Result<()> {
     let files = Files::new("[[service]]\nname = 'web'\nports = [80]\nshed = 'requests'")?;
     let (mut talk, request) = (Conversation::new(Frame::syn(false, 80)), b"GET / HTTP/1.1\r\n\r\n");
-    let mut frames = vec![talk.send(PSH | ACK, request), talk.answer(b"HTTP/1.1 204 \r\n\r\n")];
+    let exchange = |_| [talk.send(PSH | ACK, request), talk.answer(b"HTTP/1.1 204 \r\n\r\n")];
+    let mut frames: Vec<_> = (0..2).flat_map(exchange).collect();
     frames.extend(std::iter::repeat_n(talk.send(PSH | ACK, request), 2));
     lab::write_capture(&files.path("in.pcap"), frames.iter().map(Frame::bytes))?;
     let mut replay = Command::new(shedder());
@@ -97,7 +98,7 @@ fn replay_judges_the_requests_of_a_connection_that_is_older_than_the_capture() -
     let lines = [
         r#"{"frame": 1, "verdict": "pass", "reason": "established"}"#,
         r#""drop", "reason": "below-keep-tier", "tier": "P2", "service": "web", "request": true}"#,
-        r#"{"frame": 4, "verdict": "drop", "reason": "held"}"#,
+        r#"{"frame": 6, "verdict": "drop", "reason": "held"}"#,
         "1 begin a request on an open connection",
     ];
     assert_has(&outcome(replay.current_dir(files.path("")))?.1, &lines);

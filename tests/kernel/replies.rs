@@ -182,11 +182,13 @@ fn the_503_survives_loss_and_a_change_of_keep_tier() -> Result<()> {
 
 fn what_is_not_http1_is_reset() -> Result<()> {
     let twins = &mut responder("")?;
-    let openings: [(&[u8], u8, u8); 5] = [
+    let openings: [(&[u8], u8, u8); 7] = [
         (&[0x16, 3, 1, 2, 0, 1], ACK, RST),
         (b"PRI * HTTP/2.0\r\n", ACK, RST),
         (b"SSH-2.0-OpenSSH\r\n", ACK, RST),
         (b"", FIN | ACK, FIN | ACK),
+        (b"PROXY TCP4 192.0.2.7 192.0.2.1 40000 80\r\n", ACK, FIN | PSH | ACK),
+        (b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0GET / HTTP/1.0\r\n\r\n", ACK, FIN | PSH | ACK),
         (b"DELETE /a HTTP/1.0\r\n\r\n", FIN | ACK, FIN | PSH | ACK),
     ];
     for (opening, flags, expected) in openings {

@@ -17,10 +17,14 @@ use lab::{
 };
 use shedder::{
     config::{Mode, Source},
-    datapath::{Loaded, Program, test_run, test_run_split},
-    rules::{Ids, compile, native::NativeMaps},
+    datapath::{Loaded, Program, Timing, test_run, test_run_split},
+    rules::{Ids, compile, native::NativeMaps, native_tracker::NativeTracker},
 };
-use shedder_common::{Tier, gate::Meter};
+use shedder_common::{
+    Tier,
+    gate::Meter,
+    protocol::{Marks, Side},
+};
 
 pub const PORT: u16 = 8080;
 pub const TRUST: &str = "trust-dscp = [\"192.0.2.2\", \"2001:db8::2\"]\n";
@@ -151,6 +155,7 @@ pub struct Twins {
     pub native: NativeMaps,
     pub ids: Ids,
     mode: Mode,
+    tracking: Option<(Timing, NativeTracker)>,
     /// The most bytes that a frame has in its first buffer.
     pub linear: Option<u32>,
 }
@@ -164,7 +169,32 @@ impl Twins {
         let ids = Ids::default().carried_to(&config);
         let (compiled, mut kernel) = (compile(&config, &ids)?, Program::load(mode)?);
         kernel.program.install(&compiled)?;
-        Ok(Self { kernel, native: NativeMaps::new(compiled), ids, mode, linear: None })
+        Ok(Self {
+            kernel,
+            native: NativeMaps::new(compiled),
+            ids,
+            mode,
+            tracking: None,
+            linear: None,
+        })
+    }
+
+    /// With the tracker, which [`Self::drops`] gives what passes.
+    pub fn tracking(config: &str) -> Result<Self> {
+        let mut twins = Self::new(config)?;
+        twins.tracking = Some((twins.kernel.program.load_timing()?, NativeTracker::default()));
+        Ok(twins)
+    }
+
+    /// What the tracker reports of a frame, in the kernel and natively.
+    pub fn track(&mut self, side: Side, frame: &[u8]) -> Result<[Vec<Marks>; 2]> {
+        let Some((Timing { hooks, feed }, native)) = &mut self.tracking else {
+            return Ok([vec![], vec![]]);
+        };
+        test_run(hooks.program(side), frame, &mut [], 1)?;
+        let natively = native.track(&self.native, frame, frame.len());
+        Ok([feed.drain(shedder::clock::now()).events, &natively]
+            .map(|it| it.iter().map(|it| it.marks).collect()))
     }
 
     /// Runs a frame through the loaded program under a fresh lease. Returns the action and the frame after it.
@@ -198,6 +228,9 @@ impl Twins {
         };
         assert_eq!(action, natively, "{name} at keep-tier {keep}: {frame:02x?}");
         assert!(after == frame, "{name} was changed");
+        if action == wire::XDP_PASS {
+            self.track(Side::Client, frame)?;
+        }
         Ok(action == wire::XDP_DROP)
     }
 }

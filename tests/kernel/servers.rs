@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 
 use anyhow::Result;
 use lab::{
-    load::mix,
+    load::{IDENTITY, mix},
     millis,
     peers::Peer,
     secs,
@@ -19,7 +19,7 @@ crate::tests![
     php_fpm_behind_nginx_is_protected_and_stays_so_across_a_pinned_restart,
     a_pause_of_all_workers_sheds_nothing,
     a_stuck_listener_is_named_and_the_others_are_not_shed,
-    http_2_is_blind_until_it_has_an_app_signal,
+    http_2_under_tls_is_blind_until_it_has_an_app_signal,
 ];
 
 /// Ten workers at 100 ms, which leaves a busy machine time to spare.
@@ -89,21 +89,25 @@ fn a_stuck_listener_is_named_and_the_others_are_not_shed() -> Result<()> {
     Ok(())
 }
 
-fn http_2_is_blind_until_it_has_an_app_signal() -> Result<()> {
+fn http_2_under_tls_is_blind_until_it_has_an_app_signal() -> Result<()> {
     need(&["nginx", "curl"])?;
     let rig = Rig::new(&web(""), &[])?;
-    let site = format!("server {{ listen {PORT} http2; return 200; }}");
+    let pem = rig.daemon.files.path("tls.pem");
+    std::fs::write(&pem, IDENTITY.cert.pem() + &IDENTITY.signing_key.serialize_pem())?;
+    let keys = format!("ssl_certificate {0}; ssl_certificate_key {0};", pem.display());
+    let site = format!("server {{ listen {PORT} ssl http2; {keys} return 200; }}");
     let _nginx = Peer::nginx(&rig.pair.server, PORT, &site)?;
-    let curl = format!("curl -fs -m 20 --http2-prior-knowledge http://{}/", at(false, PORT));
+    let curl = format!("curl -fsk -m 20 --http2 https://{}/", at(false, PORT));
     assert_eq!(rig.daemon.service()?.blind, None);
     lab::wait_until("it is blind", secs(10), || {
         rig.pair.client.sh(&curl)?;
         Ok(rig.daemon.service()?.blind.is_some())
     })?;
-    let says = ["blind: requests share connections", "give it an `app` signal"];
+    let says = ["blind: most requests cannot be told apart", "give it an `app` signal"];
     assert_has(&rig.daemon.run("status")?, &says);
     assert_has(&outcome(&mut rig.daemon.command("doctor"))?.1, &says);
     assert_has(&rig.scrape()?, &["shedder_blind{service=\"web\"} 1"]);
+    assert!(rig.daemon.service()?.untimed_requests > 0);
 
     rig.daemon.files.configure(&web("signals.app.waiting.limit = 10"))?;
     rig.daemon.run("reload").and_then(|_| rig.daemon.run("report waiting 1"))?;

@@ -53,14 +53,15 @@ impl Stage {
         Ends::accept(wire::connect(&self.pair.client, at(v6, PORT), None, Some(tier))?, listener)
     }
 
-    /// Makes one slow exchange, which must give just these two events, each at its true time.
+    /// Makes one slow exchange, which must give just these events, each at its true time.
     pub fn expect_timed(&mut self, ends: &mut Ends, asked: RequestKind) -> Result<()> {
         let asking = ends.ask(GET)?;
         sleep(millis(30));
         let answering = ends.answer(OK)?;
         let events = self.events();
-        let [first, second] = events[..] else { panic!("{events:?}") };
+        let [first, second, third] = events[..] else { panic!("{events:?}") };
         assert_eq!((first.kind, second.kind, second.id), (asked, RequestKind::Answered, first.id));
+        assert_eq!((third.kind, third.at), (RequestKind::Completed, second.at));
         assert!(asking.contains(&first.at) && answering.contains(&second.at), "{events:?}");
         Ok(())
     }

@@ -12,7 +12,7 @@ use lab::{host::NIC, millis, timed::find_interface};
 use shedder::{datapath::Hook, engine::request::RequestKind};
 use shedder_common::{
     Tier,
-    timing::{RING_BYTES, TimingEvent},
+    connection::{Event, RING_BYTES},
 };
 use socket2::{Protocol, SockRef};
 
@@ -46,7 +46,7 @@ fn new_and_kept_alive_requests_are_timed_by_either_hook() -> Result<()> {
                 stage.expect_timed(&mut ends, asked(tier, round == 0))?;
             }
         }
-        assert_eq!(stage.timed.tick().0.multiplexed_share, Some(0.0));
+        assert_eq!(stage.timed.tick().0.untimed_share, Some(0.0));
     }
     Ok(())
 }
@@ -54,7 +54,7 @@ fn new_and_kept_alive_requests_are_timed_by_either_hook() -> Result<()> {
 fn servers_that_speak_first_are_bound_to_a_device_or_use_mptcp_are_timed() -> Result<()> {
     let mut stage = Stage::new("", None)?;
     for (greeting, device, protocol) in [
-        (&b"J\0\0\0\n8.0.36\0"[..], None, Protocol::TCP),
+        (&b"* OK ready\r\n"[..], None, Protocol::TCP),
         (b"", Some(NIC.as_bytes()), Protocol::TCP),
         (b"", None, Protocol::MPTCP),
         (b"220 ready\r\n", None, Protocol::MPTCP),
@@ -75,7 +75,7 @@ fn servers_that_speak_first_are_bound_to_a_device_or_use_mptcp_are_timed() -> Re
 }
 
 fn a_client_that_gives_up_is_told_from_a_server_that_closes() -> Result<()> {
-    use RequestKind::{Answered, Closed, Forgotten, GaveUp};
+    use RequestKind::{Answered, Closed, Completed, Forgotten, GaveUp};
     let (mut stage, first) = (Stage::new("", None)?, asked(Tier::P2, true));
     let waiting = |stage: &Stage, protocol| {
         let listener = listen(socket(&stage.pair.server, protocol)?)?;
@@ -96,7 +96,7 @@ fn a_client_that_gives_up_is_told_from_a_server_that_closes() -> Result<()> {
         ends.client.shutdown(Shutdown::Write)?;
         assert_eq!(ends.server.read(&mut [0])?, 0);
         ends.answer(OK)?;
-        assert_eq!(stage.kinds(), [first, GaveUp, Answered], "{protocol:?}");
+        assert_eq!(stage.kinds(), [first, GaveUp, Answered, Completed], "{protocol:?}");
 
         let Ends { mut client, server } = waiting(&stage, protocol)?;
         drop(server);
@@ -112,7 +112,6 @@ fn an_upload_waits_from_its_end() -> Result<()> {
     let mut ends = stage.open(&listener, true, Tier::P1)?;
     ends.ask(b"PUT / HTTP/1.1\r\nContent-Length: 200000\r\nExpect: 100-continue\r\n\r\n")?;
     ends.answer(b"HTTP/1.1 100 Continue\r\n\r\n")?;
-    assert_eq!(stage.kinds(), [asked(Tier::P1, true), RequestKind::Forgotten]);
     let mut last_piece = Duration::ZERO;
     for _ in 0..10 {
         sleep(millis(40));
@@ -120,10 +119,9 @@ fn an_upload_waits_from_its_end() -> Result<()> {
     }
     ends.answer(OK)?;
     let events = stage.events();
-    let [first, pieces @ .., last] = &events[..] else { panic!("{events:?}") };
-    assert_eq!((first.kind, last.kind), (asked(Tier::P1, true), RequestKind::Answered));
-    assert!(pieces.iter().all(|piece| piece.kind == RequestKind::Continued), "{events:?}");
-    assert!(pieces.last().is_some_and(|piece| piece.at >= last_piece), "{events:?}");
+    let kinds: Vec<_> = events.iter().map(|event| event.kind).collect();
+    assert_eq!(kinds, [asked(Tier::P1, true), RequestKind::Answered, RequestKind::Completed]);
+    assert!(events[0].at >= last_piece, "{events:?}");
     Ok(())
 }
 
@@ -150,7 +148,7 @@ fn a_full_ring_ends_the_open_requests() -> Result<()> {
     slow.ask(GET)?;
     assert_eq!(stage.kinds(), [asked(Tier::P1, true)]);
     // Slowly enough for every one to be reported.
-    for _ in 0..RING_BYTES / size_of::<TimingEvent>() / 2 {
+    for _ in 0..RING_BYTES / size_of::<Event>() / 2 {
         busy.ask(GET)?;
         sleep(Duration::from_micros(130));
         busy.answer(OK)?;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use lab::{host::NIC, host::UPLINK, millis, peers::Peer};
+use lab::{host::NIC, host::UPLINK, millis, peers::Peer, tracked::spans};
 use shedder::engine::request::RequestKind;
 use shedder_common::Tier;
 use socket2::Protocol;
@@ -21,7 +21,7 @@ use crate::{
 
 crate::tests![
     tls_handshakes_and_tickets_are_neither_requests_nor_answers,
-    http_2_is_multiplexed_with_or_without_tls,
+    http_2_is_timed_only_without_tls,
     a_server_bound_to_a_macvlan_is_timed_on_the_device_beneath,
 ];
 
@@ -73,39 +73,43 @@ impl Site {
 }
 
 fn tls_handshakes_and_tickets_are_neither_requests_nor_answers() -> Result<()> {
-    for directives in [
-        "ssl_protocols TLSv1.2;",
-        "ssl_protocols TLSv1.3;",
-        "ssl_protocols TLSv1.3; ssl_session_tickets off;",
+    for (directives, proxy) in [
+        ("ssl_protocols TLSv1.2;", false),
+        ("ssl_protocols TLSv1.3;", false),
+        ("ssl_protocols TLSv1.3;", true),
+        ("ssl_protocols TLSv1.3; ssl_session_tickets off;", false),
         // The client's first guess at a key is wrong, so it is asked to try again.
-        "ssl_protocols TLSv1.3; ssl_ecdh_curve secp384r1;",
+        ("ssl_protocols TLSv1.3; ssl_ecdh_curve secp384r1;", false),
     ] {
-        let mut site = Site::new("ssl", directives, 24)?;
+        let (listen, flags) =
+            if proxy { ("ssl proxy_protocol", "--haproxy-protocol") } else { ("ssl", "") };
+        let mut site = Site::new(listen, directives, 24)?;
         // The port first has to show that it answers.
-        (0..4).try_for_each(|_| site.curl("", "https"))?;
+        (0..4).try_for_each(|_| site.curl(flags, "https"))?;
         site.stage.timed.tick();
         for round in 0..8 {
             // A second connection resumes the session.
-            site.curl(if round % 2 == 0 { "" } else { "-H 'Connection: close'" }, "https")?;
+            let header = if round % 2 == 0 { "" } else { "-H 'Connection: close'" };
+            site.curl(&format!("{flags} {header}"), "https")?;
             let (requests, _) = site.stage.timed.tick();
             let (events, mut answers) = (requests.events, 0);
             assert_eq!(
                 (events.len(), events[0].kind),
-                (4, asked(Tier::P2, true)),
+                (6, asked(Tier::P2, true)),
                 "{directives} {events:?}"
             );
-            for pair in events.chunks(2).filter(|pair| pair[1].kind == RequestKind::Answered) {
+            for pair in events.chunks(3).filter(|pair| pair[1].kind == RequestKind::Answered) {
                 assert!(pair[1].at - pair[0].at >= DELAY, "{directives} {events:?}");
                 answers += 1;
             }
             assert_eq!(answers, 2, "{directives} {events:?}");
-            assert_eq!(requests.multiplexed_share, Some(0.0));
+            assert_eq!(requests.untimed_share, Some(0.0));
         }
     }
     Ok(())
 }
 
-fn http_2_is_multiplexed_with_or_without_tls() -> Result<()> {
+fn http_2_is_timed_only_without_tls() -> Result<()> {
     for (listen, directives, scheme) in [
         ("ssl http2", "ssl_protocols TLSv1.2;", "https"),
         ("ssl http2", "ssl_protocols TLSv1.3;", "https"),
@@ -117,11 +121,14 @@ fn http_2_is_multiplexed_with_or_without_tls() -> Result<()> {
             site.stage.pair.client.sh(&format!("curl -fsk -m 20 --http2-prior-knowledge {url}"))?;
         }
         let (requests, _) = site.stage.timed.tick();
-        assert_eq!(requests.multiplexed_share, Some(1.0), "{listen} {directives}");
+        let is_timed = scheme == "http";
+        assert_eq!(requests.untimed_share, Some(f32::from(!is_timed)), "{listen} {directives}");
+        let slow = spans(&requests.events).into_iter().filter(|it| it.ended - it.asked >= DELAY);
+        assert!(!is_timed || slow.count() == 3, "{:?}", requests.events);
         let count = |is_it: fn(&RequestKind) -> bool| {
             requests.events.iter().filter(|it| is_it(&it.kind)).count()
         };
-        let ended = count(|kind| matches!(kind, RequestKind::Answered | RequestKind::Forgotten));
+        let ended = count(|kind| matches!(kind, RequestKind::Completed | RequestKind::Forgotten));
         assert_eq!(count(|kind| matches!(kind, RequestKind::Asked { .. })), ended);
     }
     Ok(())

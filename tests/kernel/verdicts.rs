@@ -73,7 +73,7 @@ fn named_packets_get_them_across_fragments() -> Result<()> {
 }
 
 fn every_program_is_well_within_the_verifiers_limit() -> Result<()> {
-    let mut program = Program::load(Mode::Auto)?.program;
+    let program = &mut Program::load(Mode::Auto)?.program;
     program.load_timing()?;
     let counts = program.verified_instructions();
     println!("verified, of {VERIFIER_LIMIT}: {counts:?}");

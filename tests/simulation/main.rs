@@ -4,6 +4,7 @@ mod fairness;
 mod look_alikes;
 mod overloads;
 mod parsers;
+mod readers;
 mod score;
 mod turns;
 

@@ -1,25 +1,22 @@
-//! Turns with both directions in sight, through the native logic.
+//! What becomes of requests on open connections, through the native logic.
 
 use lab::{
     conversation::{Conversation, record},
     frame::Frame,
-};
-use shedder::{
-    config::Source,
-    rules::{Ids, compile, native::NativeMaps, native_ledger::note_turn},
+    secs,
+    tracked::Tracked,
 };
 use shedder_common::{
     Tier,
     packet::{ACK, PSH},
-    verdict::{Verdict, decide},
+    verdict::Verdict,
 };
 
-const SECOND: u64 = 1_000_000_000;
 const GET: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok";
 
 struct Host {
-    maps: NativeMaps,
+    tracked: Tracked,
     with: Conversation,
 }
 
@@ -29,32 +26,22 @@ impl Host {
     }
 
     fn under(top: &str, keys: &str) -> Self {
-        let text =
+        let config =
             format!("{top}\n[[service]]\nname = 'a'\nports = ['80=P3']\nshed = 'requests'\n{keys}");
-        let config = Source::default().parse(&text).unwrap();
-        let mut maps =
-            NativeMaps::new(compile(&config, &Ids::default().carried_to(&config)).unwrap());
-        maps.set_time(100 * SECOND);
-        let mut host = Self { maps, with: Conversation::new(Frame::syn(false, 80)) };
+        let with = Conversation::new(Frame::syn(false, 80));
+        let mut host = Self { tracked: Tracked::new(&config), with };
         host.connect();
         host
     }
 
     /// Opens another connection, and then sheds all but P0.
     fn connect(&mut self) {
-        self.maps.set_keep_tier(Tier::P3);
-        self.with = Conversation::new(Frame::syn(false, 80));
-        assert_eq!(self.with.handshake().map(|frame| self.take(&frame)), [Verdict::Pass; 2]);
-        self.maps.set_keep_tier(Tier::P0);
+        self.with = self.tracked.connect(80);
+        self.tracked.maps.set_keep_tier(Tier::P0);
     }
 
-    fn take(&self, frame: &Frame) -> Verdict {
-        let bytes = frame.bytes();
-        let verdict = decide(&bytes[..], &self.maps).verdict;
-        if verdict == Verdict::Pass {
-            note_turn(&self.maps, &bytes, bytes.len());
-        }
-        verdict
+    fn take(&mut self, frame: &Frame) -> Verdict {
+        self.tracked.carry(&frame.bytes()).verdict
     }
 
     fn ask(&mut self, payload: &[u8]) -> Verdict {
@@ -79,7 +66,7 @@ fn is_reset(verdict: Verdict) -> bool {
 /// A message with a random way of giving its length, and a body that looks like more messages.
 fn message(random: &mut fastrand::Rng, first_line: &str) -> Vec<u8> {
     let body = [GET, OK, b"0\r\n\r\n"].concat().repeat(random.usize(..60));
-    let filler = format!("X-Content-Length: 7\r\nCookie: {}\r\n", "t".repeat(random.usize(..3000)));
+    let filler = format!("X-Content-Length: 7\r\nCookie: {}\r\n", "t".repeat(random.usize(..9000)));
     let mut bytes = format!("{first_line}\r\n{filler}").into_bytes();
     if random.bool() {
         let name =
@@ -101,7 +88,7 @@ fn message(random: &mut fastrand::Rng, first_line: &str) -> Vec<u8> {
 fn pieces<'a>(random: &mut fastrand::Rng, mut bytes: &'a [u8]) -> Vec<&'a [u8]> {
     let mut pieces = Vec::new();
     while !bytes.is_empty() {
-        let least = if pieces.is_empty() { 12 } else { 1 };
+        let least = if pieces.is_empty() { 16 } else { 1 };
         pieces.extend(bytes.split_off(..random.usize(least..1400).min(bytes.len())));
     }
     pieces
@@ -131,7 +118,7 @@ fn a_503_comes_exactly_when_every_earlier_answer_is_complete() {
         all[..heard].iter().for_each(|piece| host.answer(piece));
         let verdict = host.ask(GET);
         let is_settled = heard == all.len();
-        assert!(if is_settled { is_503(verdict) } else { verdict == Verdict::Drop }, "seed {seed}");
+        assert!(if is_settled { is_503(verdict) } else { verdict == Verdict::Pass }, "seed {seed}");
         outcomes[usize::from(is_settled)] += 1;
     }
     assert!(outcomes.iter().all(|count| *count > 100), "{outcomes:?}");
@@ -174,26 +161,27 @@ fn head_has_no_body_and_an_upgraded_connection_is_no_longer_http() {
 #[test]
 fn a_connection_is_not_reset_while_an_answer_is_on_its_way() {
     let mut host = Host::new("action = 'reset'");
-    host.ask(b"\x01 first");
+    host.ask(b"\x01 the first request");
     host.answer(b"the start");
     let second = host.with.send(PSH | ACK, b"\x02 second");
     host.answer(b"the rest");
-    assert_eq!(host.take(&second), Verdict::Drop);
-    assert!(is_reset(host.take(&Frame { ack: host.with.heard, ..second })));
+    assert_eq!(host.take(&second), Verdict::Pass);
+    host.answer(b"the next");
+    assert!(is_reset(host.ask(b"\x03 third")));
 }
 
 #[test]
 fn a_turn_is_held_until_max_hold_or_the_end_of_the_lease() {
-    for (lease_at, is_cut) in [(102, true), (100, false)] {
+    for (lease_at, is_cut) in [(2, true), (0, false)] {
         let mut host = Host::new("max-hold = '3s'");
         host.ask(GET);
         host.answer(OK);
         let held = host.with.send(PSH | ACK, GET);
         assert_eq!(host.take(&held), Verdict::Drop);
-        host.maps.set_time(lease_at * SECOND);
-        host.maps.set_keep_tier(Tier::P0);
+        host.tracked.wait(secs(lease_at));
+        host.tracked.maps.set_keep_tier(Tier::P0);
         assert_eq!(host.take(&held), Verdict::Drop);
-        host.maps.set_time(103 * SECOND);
+        host.tracked.wait(secs(3 - lease_at));
         let verdict = host.take(&held);
         assert!(if is_cut { is_reset(verdict) } else { verdict == Verdict::Pass }, "{verdict:?}");
     }
@@ -227,7 +215,7 @@ fn short_calls_of_one_length_are_judged_although_some_went_unanswered() {
     for (len, verdict) in [(40, Verdict::Drop), (1024, Verdict::Pass)] {
         for is_tls in [false, true] {
             host.connect();
-            let call = if is_tls { record(23, len) } else { vec![b'*'; len.into()] };
+            let call = if is_tls { record(23, len) } else { vec![b'~'; len.into()] };
             if is_tls {
                 host.ask(&record(22, 512));
                 host.answer(&[record(22, 90), record(23, 900)].concat());
@@ -241,18 +229,36 @@ fn short_calls_of_one_length_are_judged_although_some_went_unanswered() {
 }
 
 #[test]
-fn postgres_is_held_only_between_transactions() {
-    let mut host = Host::new("");
-    host.ask(b"\0\0\0\x10\0\x03\0\0user\0a\0\0");
-    let answers: [&[u8]; 4] =
-        [b"R\0\0\0\x08\0\0\0\x0a", b"C.Z\0\0\0\x05T", b"E.Z\0\0\0\x05E", b"G\0\0\0\x07copy"];
-    for (answer, len) in answers.into_iter().zip(1..) {
-        host.answer(answer);
-        assert_eq!(
-            host.ask(&[b"Q\0\0\0\x09".as_slice(), &vec![b' '; len]].concat()),
-            Verdict::Pass
-        );
+fn a_database_under_tls_is_never_held() {
+    let greeting = b"\x0a\0\0\0\x0a8.0.36\0ab";
+    let mysql: [&[u8]; 3] = [greeting, b"\x04\0\0\x01\0\x08\0\0", b""];
+    for [first, request, reply] in [mysql, [b"", b"\0\0\0\x08\x04\xd2\x16\x2f", b"S"]] {
+        let mut host = Host::new("action = 'drop'");
+        host.answer(first);
+        host.ask(request);
+        host.answer(reply);
+        host.ask(&record(22, 512));
+        host.answer(&[record(22, 90), record(23, 900)].concat());
+        host.ask(&[record(20, 1), record(23, 53), record(23, 80)].concat());
+        [250, 100].into_iter().for_each(|len| host.answer(&record(23, len)));
+        assert!(is_reset(host.ask(&record(23, 80))));
     }
-    host.answer(b"C.Z\0\0\0\x05I");
-    assert_eq!(host.ask(b"Q\0\0\0\x0aBEGIN\0"), Verdict::Drop);
+}
+
+#[test]
+fn a_long_redis_pipeline_is_not_cut_between_its_parts() {
+    let (mut host, ping) = (Host::new("action = 'reset'"), b"*1\r\n$4\r\nPING\r\n");
+    for commands in [430, 431, 432, 1] {
+        assert_eq!(host.ask(&ping.repeat(commands)), Verdict::Pass);
+        host.answer(&b"+PONG\r\n".repeat(commands));
+    }
+    assert!(is_reset(host.ask(ping)));
+}
+
+#[test]
+fn a_proxy_header_changes_nothing_of_a_503() {
+    let mut host = Host::new("action = 'http-503'");
+    host.ask(&[b"PROXY TCP4 192.0.2.7 192.0.2.1 40000 80\r\n", GET].concat());
+    host.answer(OK);
+    assert!(is_503(host.ask(GET)));
 }

@@ -1,6 +1,6 @@
 //! The frames of one TCP connection, in both directions.
 
-use shedder_common::packet::{ACK, PSH};
+use shedder_common::packet::{ACK, PSH, SYN};
 
 use crate::frame::Frame;
 
@@ -18,8 +18,13 @@ impl Conversation {
         Self { syn: Frame { seq, ..syn }, sent: 0, heard: seq.wrapping_add(7) }
     }
 
-    pub fn handshake(&self) -> [Frame; 2] {
-        [self.syn.clone(), self.syn.then(ACK, 0, self.heard, &[])]
+    pub fn handshake(&self) -> [Frame; 3] {
+        [self.syn.clone(), self.syn_ack(), self.syn.then(ACK, 0, self.heard, &[])]
+    }
+
+    fn syn_ack(&self) -> Frame {
+        let asked = self.syn.then(SYN | ACK, 0, self.heard.wrapping_sub(1), &[]);
+        Frame { from: asked.to, to: asked.from, seq: asked.ack, ack: asked.seq, ..asked }
     }
 
     /// The client's next segment.
@@ -37,7 +42,8 @@ impl Conversation {
     }
 }
 
-/// A TLS record of this type and length.
+/// A TLS record of this type and length. It starts as a ClientHello would.
 pub fn record(kind: u8, len: u16) -> Vec<u8> {
-    [&[kind, 3, 3][..], &len.to_be_bytes(), &vec![0xa5; len.into()]].concat()
+    let body = [1, 0, 0, 0, 3, 3].into_iter().chain(std::iter::repeat(0xa5)).take(len.into());
+    [kind, 3, 3].into_iter().chain(len.to_be_bytes()).chain(body).collect()
 }

@@ -20,11 +20,14 @@ pub mod node;
 pub mod packets;
 pub mod page;
 pub mod peers;
+pub mod protocols;
 pub mod proxies;
 pub mod server;
 pub mod servers;
 pub mod simulation;
 pub mod timed;
+pub mod tracked;
+pub mod transcript;
 pub mod wire;
 pub mod workload;
 

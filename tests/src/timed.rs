@@ -10,7 +10,7 @@ use shedder::{
     rules::{Ids, compile},
     sockets::interface::{self, Interface},
 };
-use shedder_common::{rules::ServiceId, timing::Sampling};
+use shedder_common::{connection::Sampling, rules::ServiceId};
 
 use crate::host::{Host, NIC};
 

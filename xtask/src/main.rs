@@ -123,6 +123,7 @@ fn main() -> Result<()> {
         Task::Bench(LabArguments { arguments }) => {
             let tools = arguments.iter().find_map(|argument| match argument.to_str()? {
                 "apps" => Some(setup::APPS),
+                "protocols" => Some(setup::PROTOCOLS),
                 "score" | "sockets" => Some(setup::NETWORK_TOOLS),
                 "servers" | "requests" => Some(setup::SERVERS),
                 _ => None,

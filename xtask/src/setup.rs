@@ -41,6 +41,23 @@ pub const SERVERS: &[Tool] = &[
     ("nft", "nftables"),
 ];
 
+pub const PROTOCOLS: &[Tool] = &[
+    NETWORK_TOOLS[0],
+    NETWORK_TOOLS[1],
+    ("node", "nodejs"),
+    ("go", "golang-go"),
+    ("/usr/share/gocode/src/google.golang.org/grpc", "golang-google-grpc-dev"),
+    ("/usr/share/doc/python3-grpcio/copyright", "python3-grpcio"),
+    ("/usr/share/doc/postgresql/copyright", "postgresql"),
+    ("/usr/share/doc/python3-psycopg/copyright", "python3-psycopg"),
+    ("mariadbd", "mariadb-server-core"),
+    ("mariadb", "mariadb-client-core"),
+    ("php", "php-cli"),
+    ("/usr/share/doc/php-mysql/copyright", "php-mysql"),
+    ("redis-server", "redis-server"),
+    ("/usr/share/doc/python3-redis/copyright", "python3-redis"),
+];
+
 pub const APPS: &[Tool] = &[
     NETWORK_TOOLS[0],
     NETWORK_TOOLS[1],

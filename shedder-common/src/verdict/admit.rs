@@ -4,18 +4,19 @@ use super::{
     arrival::{Arrival, after_quota, has_token, pass_as, report},
     crossing::was_charged,
     outcome::{Outcome, Reason, Verdict},
+    responder,
 };
 use crate::{
     Tier,
     bucket::sample_is_due,
     classify::{Marking, classify, has_own_tier},
+    connection::{Hold, table},
     counters::{ServiceCounters, TierCounters},
     flow::{Flow, FlowHash, Seen, Trace},
     maps::{Maps, Nanos, Sample, Settings},
     packet::{Frame, Headers, Packet},
-    quic, responder,
+    quic,
     rules::{Action, Port, Protocol, Rules, ServiceId, Source},
-    turns,
     watch::Handshake,
 };
 
@@ -236,7 +237,10 @@ fn prepare_connection(
     {
         let hash = settings.keys.hash(&packet.tuple, 0);
         responder::forget(maps, hash);
-        turns::table::forget(hash, |at| maps.turn(at));
+        // Nothing that was done to an earlier connection with these ports concerns this one.
+        if let Some((slot, _)) = table::find(hash, |at| maps.connection(at)) {
+            slot.hold.set(Hold::NONE);
+        }
         // Having been retransmitted does not make a connection cheaper to close.
         if evicts && let Some(slot) = maps.open(hash.open_slot()) {
             slot.set(hash.open_word(first));

@@ -1,37 +1,41 @@
-//! Ending a connection whose turn was refused. The client is answered here, and the daemon is told
+//! Ending a connection whose request was refused. The client is answered here, and the daemon is told
 //! to close the server's socket, since a frame can go only one way.
 
 use super::{
     arrival::{Arrival, report},
     outcome::Verdict,
+    responder,
 };
 use crate::{
     Tier,
+    connection::{Hold, Slot, millis},
     maps::{Maps, Sample},
-    packet::{ACK, FIN, Frame, PSH, RST},
+    packet::{ACK, FIN, Frame, Headers, PSH, Packet, RST},
     reply::{self, Reply},
-    responder,
-    turns::{Slot, State, millis, reading::Data},
 };
+
+/// A client's segment, and its connection.
+pub(super) struct Data<'a, F: ?Sized> {
+    pub frame: &'a F,
+    pub headers: &'a Headers,
+    pub packet: &'a Packet,
+    pub slot: &'a Slot,
+}
 
 #[inline(always)]
 fn mark(maps: &impl Maps, arrival: &Arrival, slot: &Slot, retry_after: u16) {
     slot.retry_after.set(retry_after);
-    slot.heard.set(arrival.packet.ack);
+    slot.judged_at.set(arrival.packet.ack);
     slot.touched.set(millis(maps.now()));
-    slot.state.set(State::CUT);
+    slot.hold.set(Hold::CUT);
     let tier = Tier::from_bits(slot.held_tier.get().into());
     report(maps, &arrival.packet.tuple, arrival.port.service(), tier, Sample::CUT);
 }
 
-/// The server takes no reset from beyond a held turn, and the turn may still be on its way.
+/// The server takes no reset from beyond a held request, and the request may still be on its way.
 #[inline(always)]
-pub(super) fn after_reset(maps: &impl Maps, arrival: &Arrival, slot: &Slot, is_stopped: bool) {
-    if !is_stopped {
-        slot.state.set(State::CLOSED);
-    } else if slot.state.get() != State::CUT {
-        mark(maps, arrival, slot, 0);
-    }
+pub(super) fn after_reset(maps: &impl Maps, arrival: &Arrival, slot: &Slot) {
+    mark(maps, arrival, slot, 0);
 }
 
 #[inline(always)]
@@ -45,7 +49,7 @@ fn may_reply<F: Frame + ?Sized>(maps: &impl Maps, arrival: &Arrival, data: &Data
     may
 }
 
-/// With no reply to spare the turn stays held, unless it `must_end`.
+/// With no reply to spare the request stays held, unless it `must_end`.
 #[inline(always)]
 pub(super) fn end<F: Frame + ?Sized>(
     maps: &impl Maps,
@@ -86,7 +90,7 @@ pub(super) fn answer<F: Frame + ?Sized>(
 
 #[inline(always)]
 fn reply_to<F: Frame + ?Sized>(&Data { packet, slot, .. }: &Data<F>) -> Reply {
-    let (retry_after, start) = (slot.retry_after.get(), slot.heard.get());
+    let (retry_after, start) = (slot.retry_after.get(), slot.judged_at.get());
     let ack =
         packet.seq.wrapping_add(u32::from(packet.payload_len) + u32::from(packet.flags & FIN));
     if retry_after == 0 {

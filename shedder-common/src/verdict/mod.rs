@@ -8,6 +8,7 @@ mod flood;
 mod join;
 mod outcome;
 mod question;
+mod responder;
 mod segment;
 mod turn;
 
@@ -17,6 +18,7 @@ pub use flood::refuse_flood;
 pub use join::{may_be_join, passes_as_join};
 pub use outcome::{Outcome, Reason, Verdict};
 pub use question::{Answer, Claims, Question, answer};
+pub use responder::MAX_RETRY_AFTER_SECS;
 pub use segment::segment;
 use turn::is_idle;
 pub use turn::turn;
@@ -26,7 +28,6 @@ use crate::{
     maps::{Maps, Settings},
     mptcp::Mptcp,
     packet::{ACK, Frame, Headers, RST, SYN, Skip, be16, be32},
-    responder,
     rules::ServiceId,
     watch::Handshake,
 };
@@ -39,7 +40,7 @@ pub enum Triage {
     Attempt,
     /// It completed a watched handshake, or a feature looks at open connections: see [`segment()`].
     Segment(Option<(ServiceId, Tier)>),
-    /// It needs only [`turn()`], which also follows a segment that passes.
+    /// It needs only [`turn()`].
     Turn,
 }
 
@@ -49,8 +50,7 @@ pub fn decide(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Outcome {
         Ok(headers) => headers,
         Err(skip) => return Outcome::pass(Reason::Skipped(skip)),
     };
-    let is_multipath = || Mptcp::read(frame, headers.transport) != Mptcp::ABSENT;
-    let then_turn = |so_far: Outcome| match turn(frame, maps, &headers, is_multipath) {
+    let then_turn = |so_far: Outcome| match turn(frame, maps, &headers) {
         Some(outcome @ Outcome { verdict: Verdict::Pass, .. }) => {
             Outcome { verdict: so_far.verdict, ..outcome }
         }

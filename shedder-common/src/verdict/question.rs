@@ -2,13 +2,15 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::arrival::{after_quota, has_token, report};
+use super::{
+    arrival::{after_quota, has_token, report},
+    responder::retry_after,
+};
 use crate::{
     Tier,
     bucket::sample_is_due,
     maps::{Maps, Sample},
     packet::{Address, Tuple},
-    responder::retry_after,
     rules::{MaybeTier, ServiceId},
 };
 

@@ -3,6 +3,7 @@
 use super::{
     arrival::{Arrival, features, pass_as, report},
     outcome::{Outcome, Reason},
+    responder,
 };
 use crate::{
     Tier,
@@ -11,7 +12,6 @@ use crate::{
     flow::{Flow, Seen},
     maps::{Maps, Sample, Settings},
     packet::{Frame, Headers},
-    responder,
     rules::ServiceId,
 };
 

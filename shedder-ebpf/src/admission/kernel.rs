@@ -14,6 +14,7 @@ use aya_log_ebpf::{
 };
 use shedder_common::{
     Tier, bucket,
+    connection::Slot,
     counters::{GroupCounters, PINNED_SERVICES, ServiceCounters, TurnCounters},
     fair,
     flow::Trace,
@@ -23,7 +24,6 @@ use shedder_common::{
     packet::{Address, Tuple},
     reply::Reply,
     rules::{GroupId, Rules, ServiceId, Zone},
-    turns,
 };
 
 use crate::{hook::Place, maps};
@@ -50,7 +50,7 @@ impl Place for Nowhere {
 }
 
 #[inline(always)]
-fn with_mut<T>(own: Option<*mut T>, update: impl FnOnce(&mut T)) {
+pub fn with_mut<T>(own: Option<*mut T>, update: impl FnOnce(&mut T)) {
     if let Some(value) = own {
         // SAFETY: the value is this CPU's own, softirqs do not nest, and no caller nests on one map.
         update(unsafe { &mut *value });
@@ -159,8 +159,8 @@ impl<P: Place> Maps for Kernel<P> {
     }
 
     #[inline(always)]
-    fn turn(&self, slot: u32) -> Option<&turns::Slot> {
-        maps::TURNS.get(slot)
+    fn connection(&self, slot: u32) -> Option<&Slot> {
+        maps::CONNECTIONS.get(slot)
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ mod packed;
 mod runtime;
 mod steps;
 mod tc;
-mod timing;
+mod tracking;
 mod xdp;
 
 use aya_ebpf::{

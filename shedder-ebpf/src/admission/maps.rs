@@ -9,6 +9,7 @@ use aya_ebpf::{
 };
 use shedder_common::{
     MAX_GROUPS, MAX_SERVICES,
+    connection::{CONNECTION_SLOTS, Slot},
     counters::{GroupCounters, PINNED_SERVICES, ServiceCounters, TurnCounters},
     fair::USAGE_SLOTS,
     flow::Trace,
@@ -22,7 +23,6 @@ use shedder_common::{
     packet::Packet,
     reply::{Buffer, Reply},
     rules::Rules,
-    turns::{self, TURN_SLOTS},
 };
 
 /// A CPU's own memory. The programs that use it run in softirqs, and so never within one another.
@@ -90,7 +90,7 @@ pub static GROUP_COUNTERS: PerCpuArray<GroupCounters, MAX_GROUPS> = PerCpuArray:
 #[btf_map]
 pub static TURN_COUNTERS: PerCpuArray<TurnCounters, MAX_SERVICES> = PerCpuArray::new();
 #[btf_map]
-pub static TURNS: Array<turns::Slot, TURN_SLOTS> = Array::new();
+pub static CONNECTIONS: Array<Slot, CONNECTION_SLOTS> = Array::new();
 #[btf_map]
 pub static USAGE: Array<Word, USAGE_SLOTS> = Array::new();
 #[btf_map]

@@ -153,9 +153,8 @@ fn judge<H: Calls>(frame: Parsed<H>) -> u32 {
             return action;
         }
     }
-    let is_multipath = || Mptcp(hook.mptcp()) != Mptcp::ABSENT;
     // No closure, which would be a frame of its own, and the two together exceed the stack.
-    match verdict::turn(&frame, &maps, &unpack(found(frame)), is_multipath) {
+    match verdict::turn(&frame, &maps, &unpack(found(frame))) {
         Some(outcome) => carry_out(frame, outcome),
         None => H::PASS,
     }

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use shedder_common::{
     MAX_GROUPS, MAX_PREFIXES, MAX_SERVICES, Tier,
-    responder::MAX_RETRY_AFTER_SECS,
     rules::{Action, Protocol},
+    verdict::MAX_RETRY_AFTER_SECS,
 };
 use toml::Spanned;
 

@@ -55,6 +55,7 @@ pub fn fill(entry: ServiceStatus, replicas: Vec<ServiceStatus>) -> ServiceStatus
         tiers: entry.tiers,
         exempt: 0,
         untracked: 0,
+        untimed_requests: 0,
         marks: entry.marks,
         replies: entry.replies,
         most_shed: Vec::new(),
@@ -83,6 +84,7 @@ fn add(sum: &mut ServiceStatus, one: &ServiceStatus) {
     }
     sum.exempt += one.exempt;
     sum.untracked += one.untracked;
+    sum.untimed_requests += one.untimed_requests;
     sum.marks.trusted += one.marks.trusted;
     sum.marks.missing += one.marks.missing;
     sum.marks.ignored += one.marks.ignored;

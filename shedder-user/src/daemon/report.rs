@@ -189,6 +189,7 @@ fn service(
         tiers: tiers.collect(),
         exempt: counters.exempt,
         untracked: turns.untracked,
+        untimed_requests: summary.untimed_requests,
         marks: Marks {
             trusted: counters.markings[Marking::Trusted as usize],
             missing: counters.markings[Marking::Missing as usize],

@@ -29,7 +29,9 @@ pub struct TimedLinks {
 }
 
 fn untimed(why: &str) -> String {
-    format!("requests are not timed, so an overload inside a server may go unseen: {why}")
+    format!(
+        "requests are not timed, so an overload inside a server may go unseen, and only new connections are shed: {why}"
+    )
 }
 
 impl TimedLinks {

@@ -12,8 +12,9 @@ use aya::{
     programs::ProgramFd,
 };
 use shedder_common::{
+    connection::{Event, Sampling},
+    protocol::Side,
     rules::ServiceId,
-    timing::{Sampling, TimingEvent},
 };
 
 use super::{
@@ -80,6 +81,11 @@ impl TimingLink {
 }
 
 impl TimingHooks {
+    /// The program that sees what this side sends.
+    pub fn program(&self, side: Side) -> &ProgramFd {
+        if side == Side::Client { &self.ingress } else { &self.egress }
+    }
+
     /// Times the protected and the observed ports on an interface that is protected in `mode`. A filter
     /// goes ahead of one that admits, which must then be moved to the front again.
     pub fn attach(&self, interface: &Interface, mode: Mode) -> Result<TimingLink> {
@@ -125,12 +131,12 @@ pub struct TimingFeed {
     lost: Array<MapData, u64>,
     sampling: Array<MapData, Plain<Sampling>>,
     lost_so_far: u64,
-    drained: Vec<TimingEvent>,
-    too_recent: Option<TimingEvent>,
+    drained: Vec<Event>,
+    too_recent: Option<Event>,
 }
 
 pub struct Drained<'a> {
-    pub events: &'a [TimingEvent],
+    pub events: &'a [Event],
     /// Some found the ring full: before these, among them, or since.
     pub has_gaps: bool,
 }

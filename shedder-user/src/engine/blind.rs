@@ -60,6 +60,7 @@ impl Sight {
         let is_answered = !service.has_signal(SignalKind::is_timed)
             || known().any(SignalKind::sees_inside_without_timing);
         match book.state() {
+            Ok(()) if !is_answered && book.answers_in_parts => Some(Blindness::InParts),
             _ if is_answered || book.sees_requests() => None,
             _ if service.decide.is_some() && !service.observe_sockets.is_empty() => None,
             _ if service.decide.is_some() && !service.observes_backend() => {
@@ -69,7 +70,7 @@ impl Sight {
                 (has_traffic && service.speaks(Protocol::Quic)).then_some(Blindness::Quic)
             }
             Err(why) => why.fault().filter(|_| has_traffic).cloned().map(Blindness::Untimed),
-            Ok(()) if book.is_multiplexed() => Some(Blindness::Multiplexed),
+            Ok(()) if book.is_mostly_untimed() => Some(Blindness::Multiplexed),
             Ok(()) => (self.connections[1] >= BLIND_CONNECTIONS).then_some(Blindness::NoRequests),
         }
     }

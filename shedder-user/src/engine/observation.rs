@@ -32,8 +32,13 @@ pub struct Observation {
 #[derive(Clone, Debug, Default)]
 pub struct Requests {
     pub events: Vec<RequestEvent>,
-    /// The share of recent traffic whose requests cannot be timed, since they do not take turns.
-    pub multiplexed_share: Option<f32>,
+    /// The requests that could not be timed, and their share of all recent ones.
+    pub untimed: f64,
+    pub untimed_share: Option<f32>,
+    /// Most of the timed ones are streams of HTTP/2.
+    pub are_streams: bool,
+    /// Most answers under TLS begin at once and go on later, so their first byte says nothing.
+    pub answers_in_parts: bool,
 }
 
 /// A listener, which may be one of a `SO_REUSEPORT` group, or a UDP socket.

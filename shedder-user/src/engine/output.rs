@@ -99,6 +99,7 @@ pub struct Summary {
     /// The one that has not ended yet.
     pub episode: Option<Episode>,
     pub responses: [Histogram; 4],
+    pub untimed_requests: u64,
     pub p0_overload: bool,
     pub blind: Option<Blindness>,
     pub signals: Vec<(Signal, Known<f64>)>,

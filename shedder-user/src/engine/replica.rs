@@ -285,6 +285,7 @@ impl Engine {
                 .read(now, self.stance.shedding && self.authority(now) == Authority::Law),
             episode: self.chronicle.open().cloned(),
             responses: self.signals.requests.responses,
+            untimed_requests: self.signals.requests.untimed as u64,
             p0_overload: self.decision.p0_overload,
             signals: readings.map(|it| (it.signal.clone(), it.value.clone())).collect(),
             warnings: [self.signals.warnings(), self.vigil.warnings().to_vec()].concat(),

@@ -20,12 +20,17 @@ pub enum RequestKind {
     /// one stands for. `first`: the first request of a connection whose SYN was seen. `observed`: on
     /// an observe-port rather than a protected one.
     Asked { tier: Tier, port: u16, weight: f32, first: bool, observed: bool },
-    /// More of the same request arrived (an upload, a slow client): its wait starts again.
-    /// Rate-limited per flow.
+    /// More of the same request arrived, as in an upload under TLS: its wait starts again.
     Continued,
-    /// The first byte of the answer left. Also after `GaveUp`, since it shows the server's
-    /// throughput. Ends the request.
+    /// The first byte of the answer left. This and the next three also come after `GaveUp`, since
+    /// they show the server's throughput.
     Answered,
+    /// It waits for the server no longer: the answer's body has begun, or the client sets the pace.
+    Streaming,
+    /// The answer's last byte left. Ends the request.
+    Completed,
+    /// Likewise, but the answer is a refusal, such as a 503.
+    Failed,
     /// The client sent FIN or RST while waiting. The request stays open: the server may still be
     /// working on it.
     GaveUp,

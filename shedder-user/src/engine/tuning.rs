@@ -71,8 +71,8 @@ tunables! {
     BLIND_CONNECTIONS: Requests = 60.0 in 20.0..=500.0;
     /// A proxy that takes this many connections and asks about no request has lost its snippet.
     UNASKED_CONNECTIONS: Requests = 60.0 in 20.0..=500.0;
-    /// With more of its traffic multiplexed than this, the rest does not show a service's load.
-    MULTIPLEXED_SHARE: Share = 0.5 in 0.2..=0.9;
+    /// With more of its traffic untimed than this, the rest does not show a service's load.
+    UNTIMED_SHARE: Share = 0.5 in 0.2..=0.9;
 }
 
 // Demand.

@@ -62,7 +62,8 @@ impl Vigil {
         let marks_missing = is_recent(traffic.unmarked_at) && !is_recent(traffic.marked_at);
         let holds = service.shed == Shed::Requests && service.actions[1..].contains(&Action::Drop);
         let of_note = [
-            (holds && signals.requests.is_multiplexed()).then_some(Warning::HeldChannels),
+            (holds && (signals.requests.are_streams || signals.requests.is_mostly_untimed()))
+                .then_some(Warning::HeldChannels),
             signals.blindness(service).map(Warning::Blind),
             decision.futility.map(Warning::LetGo),
             signals

@@ -10,6 +10,7 @@ pub enum Blindness {
     AllUnknown,
     Untimed(Arc<str>),
     Multiplexed,
+    InParts,
     NoRequests,
     Quic,
     MostlyExempt,
@@ -29,7 +30,8 @@ impl fmt::Display for Blindness {
             ),
             Self::NoBackend => "a question does not show when its request ended",
             Self::Untimed(why) => &format!("requests cannot be timed ({why})"),
-            Self::Multiplexed => "requests share connections without taking turns, as in HTTP/2",
+            Self::Multiplexed => "most requests cannot be told apart, as in HTTP/2 under TLS",
+            Self::InParts => "answers under TLS begin at once and go on later, which hides how long they take",
             Self::NoRequests => "connections arrive, but no request can be timed on them",
             Self::Quic => "QUIC does not show its requests",
         };

@@ -2,8 +2,7 @@
 
 mod ids;
 pub mod native;
-pub mod native_ledger;
-pub mod native_timing;
+pub mod native_tracker;
 mod ports;
 mod tree;
 

@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use bytemuck::{Zeroable, zeroed_vec};
 use shedder_common::{
     MAX_GROUPS, MAX_SERVICES, Tier,
+    connection::{CONNECTION_SLOTS, Slot},
     counters::{GroupCounters, ServiceCounters, TurnCounters},
     fair::{self, USAGE_SLOTS},
     flow::{Keys, Trace},
@@ -17,7 +18,6 @@ use shedder_common::{
     packet::{Address, Tuple},
     reply::Reply,
     rules::{GroupId, Rules, ServiceId, Zone},
-    turns::{self, TURN_SLOTS},
 };
 
 use super::Compiled;
@@ -38,7 +38,7 @@ pub struct NativeMaps {
     exchanges: Vec<[Word; 2]>,
     open: Vec<Word>,
     listeners: Vec<ListenerSlot>,
-    turns: Vec<turns::Slot>,
+    connections: Vec<Slot>,
     usage: Vec<Word>,
     turn_counters: RefCell<Vec<TurnCounters>>,
     counters: RefCell<Vec<ServiceCounters>>,
@@ -68,7 +68,7 @@ impl NativeMaps {
             exchanges: zeroed_vec(EXCHANGE_SLOTS),
             open: zeroed_vec(OPEN_SLOTS),
             listeners: zeroed_vec(LISTENER_SLOTS),
-            turns: zeroed_vec(TURN_SLOTS),
+            connections: zeroed_vec(CONNECTION_SLOTS),
             usage: zeroed_vec(USAGE_SLOTS),
             turn_counters: RefCell::new(zeroed_vec(MAX_SERVICES)),
             counters: RefCell::new(zeroed_vec(MAX_SERVICES)),
@@ -186,8 +186,8 @@ impl Maps for NativeMaps {
         update(&mut self.counters.borrow_mut()[service.index()]);
     }
 
-    fn turn(&self, slot: u32) -> Option<&turns::Slot> {
-        self.turns.get(slot as usize)
+    fn connection(&self, slot: u32) -> Option<&Slot> {
+        self.connections.get(slot as usize)
     }
 
     fn usage(&self, slot: u16) -> Option<&Word> {

@@ -134,6 +134,7 @@ impl Snapshot {
             ("requests_admitted", "Requests admitted, at once or after being held", of_requests(|tier| tier.requests_admitted)),
             ("requests_shed", "Requests on open connections that were held, reset or given a 503", of_requests(|tier| tier.requests_shed)),
             ("requests_would_shed", "Requests admitted only because of dry-run", of_requests(|tier| tier.requests_would_shed)),
+            ("untimed_requests", "Requests that could not be timed", self.per_service(|service| Some(service.untimed_requests as f64))),
             ("untracked_segments", "Segments passed because their connection is not tracked", self.per_service(|service| service.sheds_requests().then_some(service.untracked as f64))),
             ("retries", "Attempts that were retransmissions of a refused one", self.per_tier(|tier| tier.retries)),
             ("retries_admitted", "Retransmissions of a refused attempt that were admitted", self.per_tier(|tier| tier.retries_admitted)),

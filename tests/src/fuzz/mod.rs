@@ -15,7 +15,7 @@ use shedder::{
     serve::ctl::Request,
 };
 
-use crate::packets;
+use crate::{packets, transcript::PROTOCOLS};
 
 pub struct Target {
     pub name: &'static str,
@@ -24,7 +24,7 @@ pub struct Target {
     pub check: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 10] = [
+pub const TARGETS: [Target; 15] = [
     Target { name: "packet", seeds: packet_seeds, check: packet::check },
     Target {
         name: "port-spec",
@@ -43,7 +43,12 @@ pub const TARGETS: [Target; 10] = [
         check: config,
     },
     Target { name: "quic", seeds: requests::quic_seeds, check: requests::quic },
-    Target { name: "requests", seeds: requests::seeds, check: requests::check },
+    reader::<0>(),
+    reader::<1>(),
+    reader::<2>(),
+    reader::<3>(),
+    reader::<4>(),
+    reader::<5>(),
     Target { name: "routes", seeds: routes::seeds, check: routes::check },
     Target {
         name: "annotations",
@@ -60,6 +65,14 @@ pub const TARGETS: [Target; 10] = [
     Target { name: "control", seeds: control_seeds, check: control },
     Target { name: "kernel-text", seeds: kernel_text_seeds, check: kernel_text },
 ];
+
+const fn reader<const PROTOCOL: usize>() -> Target {
+    Target {
+        name: PROTOCOLS[PROTOCOL].0,
+        seeds: requests::seeds::<PROTOCOL>,
+        check: requests::check,
+    }
+}
 
 impl Target {
     /// Checks `count` inputs, and returns how many the parser accepted.

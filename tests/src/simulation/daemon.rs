@@ -106,7 +106,7 @@ impl Simulation<'_> {
         for (service, sampling) in
             daemon.conversations.hear(uptime(self.now), &std::mem::take(events))
         {
-            daemon.kernel.timing.sampling[service.index()] = sampling;
+            daemon.kernel.tracker.sampling[service.index()] = sampling;
         }
         let of_kind = |kind| samples.iter().filter(move |(_, sample)| sample.kind == kind);
         let handshakes: Vec<_> = of_kind(Sample::HANDSHAKE)
@@ -116,7 +116,7 @@ impl Simulation<'_> {
         let probed = wanted
             .map(|it| (*it, self.connections[it.interface as usize].state(self.now)))
             .collect();
-        let (requests, maps) = (daemon.conversations.take(SERVICE), daemon.kernel.maps());
+        let (requests, maps) = (daemon.conversations.take(SERVICE), &daemon.kernel.maps);
         let observation = Observation {
             counters: maps.counters(SERVICE),
             turns: (daemon.engine.service().unit() == Shed::Requests)

@@ -6,17 +6,15 @@ use etherparse::{EtherType, Ethernet2Header};
 use shedder::{
     config::Config,
     engine::Gate,
-    rules::{
-        Ids, compile, native::NativeMaps, native_ledger::note_turn, native_timing::NativeTiming,
-    },
+    rules::{Ids, compile, native::NativeMaps, native_tracker::NativeTracker},
 };
 use shedder_common::{
     Tier,
+    connection::Event,
     maps::Sample,
-    mptcp::Mptcp,
-    packet::{ACK, Headers, SYN},
+    packet::{ACK, SYN},
+    protocol::Side,
     rules::ServiceId,
-    timing::{Segment, Side, TimingEvent},
     verdict::{Outcome, Verdict, decide},
 };
 
@@ -38,34 +36,29 @@ pub fn uptime(now: Seconds) -> Duration {
 }
 
 pub struct Kernel {
-    pub timing: NativeTiming,
-    takes_turns: bool,
+    pub maps: NativeMaps,
+    pub tracker: NativeTracker,
     frame: Vec<u8>,
     /// What waits in the two rings. A sample comes with its connection's number.
-    pub events: Vec<TimingEvent>,
+    pub events: Vec<Event>,
     pub samples: Vec<(u32, Sample)>,
 }
 
 impl Kernel {
     pub fn new(config: &Config) -> Self {
         let compiled = compile(config, &Ids::default().carried_to(config)).expect("it is valid");
-        let takes_turns = compiled.rules.service(SERVICE).sheds_requests();
-        let timing = NativeTiming::new(NativeMaps::new(compiled));
-        Self { timing, takes_turns, frame: Vec::new(), events: Vec::new(), samples: Vec::new() }
-    }
-
-    pub fn maps(&self) -> &NativeMaps {
-        &self.timing.admission
+        let (maps, tracker) = (NativeMaps::new(compiled), NativeTracker::default());
+        Self { maps, tracker, frame: Vec::new(), events: Vec::new(), samples: Vec::new() }
     }
 
     fn set_coarse_time(&mut self, now: Seconds) {
         let now = uptime(now).as_nanos();
-        self.timing.admission.set_time((now - now % CLOCK_STEP.as_nanos()) as u64);
+        self.maps.set_time((now - now % CLOCK_STEP.as_nanos()) as u64);
     }
 
     pub fn set_gate(&mut self, now: Seconds, gate: Gate) {
         self.set_coarse_time(now);
-        self.timing.admission.set_gate(SERVICE, gate.keep, gate.meter);
+        self.maps.set_gate(SERVICE, gate.keep, gate.meter);
     }
 
     /// A segment from the client, which begins `offset` beyond what has got through.
@@ -78,11 +71,11 @@ impl Kernel {
     ) -> Outcome {
         self.write_frame(connection, Side::Client, (flags, offset), payload);
         self.set_coarse_time(now);
-        let outcome = decide(&self.frame[..], self.maps());
+        let outcome = decide(&self.frame[..], &self.maps);
         let precise = |sample| Sample { at: uptime(now).as_nanos() as u64, ..sample };
-        self.samples.extend(self.maps().take_sample().map(|it| (connection.number, precise(it))));
+        self.samples.extend(self.maps.take_sample().map(|it| (connection.number, precise(it))));
         if outcome.verdict == Verdict::Pass {
-            self.time(now, Side::Client, payload);
+            self.track(now);
         }
         outcome
     }
@@ -90,20 +83,14 @@ impl Kernel {
     pub fn egress(&mut self, now: Seconds, connection: &Connection, flags: u8, payload: &[u8]) {
         self.write_frame(connection, Side::Server, (flags, 0), payload);
         self.set_coarse_time(now);
-        self.time(now, Side::Server, payload);
+        self.track(now);
     }
 
     /// What the programs at tc do with the frame.
-    fn time(&mut self, now: Seconds, side: Side, payload: &[u8]) {
-        let frame = &self.frame[..];
-        if self.takes_turns {
-            note_turn(&self.timing.admission, frame, frame.len());
-        }
-        let headers = Headers::locate(frame).ok();
-        let segment = headers.and_then(|it| Segment::read(frame, frame.len() as u32, &it, side));
-        self.timing.admission.set_time(uptime(now).as_nanos() as u64);
-        let segment = segment.expect("it is TCP");
-        self.events.extend(self.timing.observe(side, &segment, payload, Mptcp::ABSENT));
+    fn track(&mut self, now: Seconds) {
+        let events = self.tracker.track(&self.maps, &self.frame, self.frame.len());
+        let at = uptime(now).as_nanos() as u64;
+        self.events.extend(events.into_iter().map(|event| Event { at, ..event }));
     }
 
     /// With no checksums, which the programs do not read: [`crate::frame::Frame`] would take most of the time.

@@ -23,7 +23,7 @@ use summary::Summary;
 use crate::{
     capture::{self, Captured},
     config::{Shed, Source},
-    rules::{Ids, compile, native::NativeMaps, native_ledger::note_turn},
+    rules::{Ids, compile, native::NativeMaps, native_tracker::NativeTracker},
 };
 
 /// Run a packet capture through the kernel's own verdict logic; needs no privileges
@@ -57,6 +57,7 @@ impl Replay {
         let ids = Ids::default().carried_to(&config);
         let mut maps = NativeMaps::new(compile(&config, &ids)?);
         let sheds_requests = config.services.iter().any(|service| service.shed == Shed::Requests);
+        let tracker = NativeTracker::default();
         let shown = self.capture.display();
         let file = (self.capture.as_os_str() != "-").then(|| File::open(&self.capture)).transpose();
         let file = file.with_context(|| format!("cannot open {shown}"))?;
@@ -83,7 +84,7 @@ impl Replay {
             let outcome = (!is_too_short(&frame)).then(|| decide(&frame, &maps));
             let passes = |verdict| matches!(verdict, Verdict::Pass | Verdict::Mark(_));
             if sheds_requests && outcome.is_some_and(|outcome| passes(outcome.verdict)) {
-                note_turn(&maps, frame.kept_bytes(), frame.wire_len);
+                tracker.track(&maps, frame.kept_bytes(), frame.wire_len);
             }
             summary.add(outcome);
             if self.json {

@@ -1,4 +1,4 @@
-//! Learning where an answer is due. To a port that never gives one, such as syslog's or Graphite's,
+//! Learning where an answer is due, in protocols that cannot be read. To a port that never gives one, such as syslog's or Graphite's,
 //! nothing is a request: timed, it would look like a server that has collapsed.
 //!
 //! Each connection votes on its port, so that one talkative client cannot speak for the others.
@@ -55,12 +55,6 @@ impl Answering {
 
     fn is_proven(&self) -> bool {
         self.answers >= OWN_PROOF
-    }
-
-    /// HTTP answers every request. That says nothing of another protocol on the same port.
-    pub fn note_http(&mut self, ports: &mut Ports) {
-        self.cast(0, ports);
-        self.answers = OWN_PROOF;
     }
 
     /// Unless it `is_sure`, a first answer counts only where more tend to follow.

@@ -1,15 +1,16 @@
-//! Turning the timing programs' events into requests, and choosing how many of them to ask for.
+//! Turning the tracker's events into requests, and choosing how many of them to ask for.
 //!
-//! There is no I/O here. Memory is fixed: a flow has the same slot as in the kernel.
+//! There is no I/O here. There is at most one flow for each of the kernel's slots.
 
 mod answering;
+mod coverage;
 mod flow;
-mod multiplexing;
+mod guess;
 mod pace;
+mod request;
 mod table;
 #[cfg(test)]
 mod tests;
 mod tickets;
-mod tls;
 
 pub use table::Conversations;

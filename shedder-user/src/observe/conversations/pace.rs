@@ -2,9 +2,10 @@
 
 use shedder_common::{
     MAX_SERVICES,
+    connection::{Event, Sampling},
     maps::Nanos,
+    protocol::Marks,
     rules::ServiceId,
-    timing::{Sampling, TimingEvent},
 };
 
 /// The most turns a second to time for one service, and for all together.
@@ -15,10 +16,10 @@ const WINDOW: Nanos = 250_000_000;
 /// Sampling thins at once, but thickens only with this much room, so that it does not flap.
 const MARGIN: f32 = 1.25;
 
-/// Turns in the window, weighted: early ones, which only the flow shift thins, and later ones.
+/// Turns in the window, weighted: first ones, which only the connection shift thins, and later ones.
 #[derive(Clone, Copy, Default)]
 struct Demand {
-    early: f32,
+    first: f32,
     later: f32,
     reports: u32,
 }
@@ -42,11 +43,15 @@ fn shift_for(rate: f32, budget: f32, present: u8) -> u8 {
 }
 
 impl Pace {
-    pub fn count(&mut self, service: ServiceId, event: &TimingEvent) {
-        if event.has(TimingEvent::NEW_TURN) {
+    pub fn count(&mut self, service: ServiceId, event: &Event) {
+        // Each statement of a transaction costs as much to report as a request.
+        if event.marks.has(Marks::BEGUN)
+            || event.marks.has(Marks::ASKED)
+                && !event.marks.has(Marks::MULTIPLEXED | Marks::GUESSED)
+        {
             let demand = &mut self.demands[service.index()];
             let turns =
-                if event.has(TimingEvent::EARLY) { &mut demand.early } else { &mut demand.later };
+                if event.marks.has(Marks::FIRST) { &mut demand.first } else { &mut demand.later };
             *turns += f32::from(event.shift).exp2();
             demand.reports += 1;
         }
@@ -63,23 +68,23 @@ impl Pace {
         self.since = Some(now);
         let demands = std::mem::replace(&mut self.demands, [Demand::default(); _]);
         let rates = demands
-            .map(|demand| [demand.early, demand.later].map(|turns| turns * 1e9 / elapsed as f32));
+            .map(|demand| [demand.first, demand.later].map(|turns| turns * 1e9 / elapsed as f32));
         // Quiet services are timed in full, and busy ones share the rest evenly.
         let mut budget = PER_SERVICE;
-        while rates.iter().map(|[early, later]| budget.min(early + later)).sum::<f32>() > IN_ALL {
+        while rates.iter().map(|[first, later]| budget.min(first + later)).sum::<f32>() > IN_ALL {
             budget *= 0.9;
         }
         let mut changes = Vec::new();
-        for ((sampling, [early, later]), id) in self.samplings.iter_mut().zip(rates).zip(0..) {
-            let flow_shift =
-                shift_for(early, budget - later.min(budget / 2.0), sampling.flow_shift);
-            let followed = (-f32::from(flow_shift)).exp2();
-            let turn_shift = shift_for(
+        for ((sampling, [first, later]), id) in self.samplings.iter_mut().zip(rates).zip(0..) {
+            let connection_shift =
+                shift_for(first, budget - later.min(budget / 2.0), sampling.connection_shift);
+            let followed = (-f32::from(connection_shift)).exp2();
+            let request_shift = shift_for(
                 later * followed,
-                (budget - early * followed).max(1.0),
-                sampling.turn_shift,
+                (budget - first * followed).max(1.0),
+                sampling.request_shift,
             );
-            let next = Sampling { flow_shift, turn_shift };
+            let next = Sampling { connection_shift, request_shift };
             if std::mem::replace(sampling, next) != next {
                 changes.push((ServiceId::from_bits(id), next));
             }

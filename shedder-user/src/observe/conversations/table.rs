@@ -1,30 +1,36 @@
 //! All the connections that are followed, and when to stop trusting what is known of them.
 
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
 
 use shedder_common::{
     MAX_SERVICES,
+    connection::{CONNECTION_SLOTS, Event, Sampling},
     maps::Nanos,
+    protocol::Marks,
     rules::ServiceId,
-    timing::{EventKind, PATIENCE_MILLIS, Sampling, TIMING_SLOTS, TimingEvent},
 };
 
 use super::{
     flow::{Flow, Service},
     pace::Pace,
+    request::CLIENT_TIME,
 };
 use crate::engine::observation::Requests;
 
-/// A request that has waited this long is forgotten, before the kernel may give its slot away.
-const MAX_WAIT: Nanos = (PATIENCE_MILLIS as Nanos - 5_000) * 1_000_000;
-/// The slots that one tick checks for such requests.
-const SWEEP: usize = 512;
+/// The slots that one tick checks for requests that are too old.
+const SWEEP: u32 = 1024;
 
 pub struct Conversations {
-    flows: Vec<Flow>,
+    /// By slot.
+    flows: BTreeMap<u32, Flow>,
     services: Vec<Service>,
     pace: Pace,
-    swept_to: usize,
+    /// When transactions were paused, and their slots.
+    pauses: VecDeque<(Nanos, u32)>,
+    swept_to: u32,
     last_tick: Nanos,
     /// For each service: what followed an event from before this may have been missed.
     trusted_from: [Nanos; MAX_SERVICES],
@@ -33,9 +39,10 @@ pub struct Conversations {
 impl Default for Conversations {
     fn default() -> Self {
         Self {
-            flows: vec![Flow::default(); TIMING_SLOTS],
+            flows: BTreeMap::new(),
             services: vec![Service::default(); MAX_SERVICES],
             pace: Pace::default(),
+            pauses: VecDeque::new(),
             swept_to: 0,
             last_tick: 0,
             trusted_from: [0; _],
@@ -45,41 +52,53 @@ impl Default for Conversations {
 
 impl Conversations {
     /// Takes in one tick's events, in the ring's order. Returns the samplings to change.
-    pub fn hear(&mut self, now: Duration, events: &[TimingEvent]) -> Vec<(ServiceId, Sampling)> {
+    pub fn hear(&mut self, now: Duration, events: &[Event]) -> Vec<(ServiceId, Sampling)> {
         let now = now.as_nanos() as Nanos;
         let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_tick, now));
-        self.services.iter_mut().for_each(|service| service.multiplexing.age(elapsed));
+        self.services.iter_mut().for_each(|service| service.coverage.age(elapsed));
         events.iter().for_each(|event| self.hear_one(event));
-        for flow in &mut self.flows[self.swept_to..][..SWEEP] {
-            if flow.waiting_since().is_some_and(|since| since + MAX_WAIT < now) {
-                flow.expire(now, &mut self.services[flow.service()]);
+        while let Some((_, slot)) = self.pauses.pop_front_if(|(at, _)| *at + CLIENT_TIME <= now) {
+            if let Some(flow) = self.flows.get_mut(&slot) {
+                flow.check_pause(now, &mut self.services[flow.service()]);
             }
         }
-        self.swept_to = (self.swept_to + SWEEP) % TIMING_SLOTS;
+        let expires = |_: &u32, flow: &mut Flow| {
+            flow.expire(now, &mut self.services[flow.service()]);
+            flow.is_blank()
+        };
+        self.flows.extract_if(self.swept_to..self.swept_to + SWEEP, expires).for_each(drop);
+        self.swept_to = (self.swept_to + SWEEP) % CONNECTION_SLOTS as u32;
         self.pace.adjust(now)
     }
 
-    fn hear_one(&mut self, event: &TimingEvent) {
+    fn hear_one(&mut self, event: &Event) {
         let id = ServiceId::from_bits(event.service.into());
         self.pace.count(id, event);
-        if event.kind == EventKind::JOINED {
+        if event.marks.has(Marks::JOINED) {
             let service = &mut self.services[id.index()];
-            if service.multiplexing.note_join(event.at) {
-                let affected = self.flows.iter_mut().filter(|flow| flow.is_mptcp_to(id));
-                affected.for_each(|flow| flow.forget(event.at, service));
+            if service.coverage.note_join(event.at) {
+                let affected =
+                    |flow: &&mut Flow| flow.is_multipath() && flow.service() == id.index();
+                self.flows
+                    .values_mut()
+                    .filter(affected)
+                    .for_each(|it| it.forget(event.at, service));
             }
         } else if event.at >= self.trusted_from[id.index()] {
-            let flow = &mut self.flows[usize::from(event.slot)];
+            let flow = self.flows.entry(event.slot).or_insert_with(|| Flow::new(event));
             if !flow.is_continued_by(event) {
                 flow.forget(event.at, &mut self.services[flow.service()]);
                 *flow = Flow::new(event);
             }
             flow.hear(event, &mut self.services[id.index()]);
+            if event.marks.has(Marks::PAUSED) {
+                self.pauses.push_back((event.at, event.slot));
+            }
         }
     }
 
     /// Ends every open request, and ignores the events so far. It is for whenever an answer may have
-    /// gone unseen: events were lost, or a timing program was detached.
+    /// gone unseen: events were lost, or a program was detached.
     pub fn forget_all(&mut self, now: Duration) {
         self.forget(now, [true; _]);
     }
@@ -89,13 +108,13 @@ impl Conversations {
         let now = now.as_nanos() as Nanos;
         self.trusted_from =
             std::array::from_fn(|it| if is_affected[it] { now } else { self.trusted_from[it] });
-        for flow in self.flows.iter_mut().filter(|flow| is_affected[flow.service()]) {
-            flow.interrupt(now, &mut self.services[flow.service()]);
+        for flow in self.flows.values_mut().filter(|flow| is_affected[flow.service()]) {
+            flow.forget(now, &mut self.services[flow.service()]);
         }
     }
 
     pub fn has_news(&self, service: ServiceId) -> bool {
-        !self.services[service.index()].events.is_empty()
+        !self.services[service.index()].news.events.is_empty()
     }
 
     /// Readies a slot for a service that is new to it. Call [`Self::forget`] first.
@@ -105,7 +124,13 @@ impl Conversations {
 
     /// What has happened to a service's requests since this was last called.
     pub fn take(&mut self, service: ServiceId) -> Requests {
-        let Service { events, multiplexing, .. } = &mut self.services[service.index()];
-        Requests { events: std::mem::take(events), multiplexed_share: multiplexing.share() }
+        let Service { news, coverage, .. } = &mut self.services[service.index()];
+        Requests {
+            events: std::mem::take(&mut news.events),
+            untimed: std::mem::take(&mut coverage.all_untimed),
+            untimed_share: coverage.untimed_share(),
+            are_streams: coverage.has_mostly_streams(),
+            answers_in_parts: coverage.answers_in_parts(self.last_tick),
+        }
     }
 }

@@ -19,26 +19,18 @@ pub struct Tickets {
 }
 
 impl Tickets {
-    pub fn has(&self, len: u16) -> bool {
+    fn has(&self, len: u16) -> bool {
         self.lengths.iter().any(|&(known, evidence)| known == len && evidence >= CONVINCED)
     }
 
     /// Counts a doubtful record, and says whether it is too soon to judge it.
-    pub fn is_still_learning(&mut self) -> bool {
+    fn is_still_learning(&mut self) -> bool {
         self.doubts = self.doubts.saturating_add(1);
         self.doubts <= LESSONS
     }
 
-    pub fn note_unasked(&mut self, len: u16) {
-        self.add(len, CONVINCED);
-    }
-
-    pub fn note_followed(&mut self, len: u16) {
-        self.add(len, 1);
-    }
-
     /// The client asked again after nothing but this record, so it was probably the answer.
-    pub fn note_alone(&mut self, len: u16) {
+    fn note_alone(&mut self, len: u16) {
         for (_, evidence) in self.lengths.iter_mut().filter(|(known, _)| *known == len) {
             *evidence /= 2;
         }
@@ -53,5 +45,41 @@ impl Tickets {
             *weakest =
                 if weakest.1 > CONVINCED { (weakest.0, weakest.1 - 1) } else { (len, amount) };
         }
+    }
+}
+
+/// The first records of one connection after its handshake.
+#[derive(Clone, Copy, Default)]
+pub struct FirstRecords {
+    /// The length of the first, until it is known whether more follows unasked, as it does after a ticket.
+    doubtful: Option<u16>,
+    has_begun: bool,
+}
+
+impl FirstRecords {
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubtful.is_some()
+    }
+
+    pub fn note_request(&mut self, tickets: &mut Tickets) {
+        self.doubtful.take().into_iter().for_each(|len| tickets.note_alone(len));
+    }
+
+    pub fn note_more(&mut self, tickets: &mut Tickets) {
+        self.doubtful.take().into_iter().for_each(|len| tickets.add(len, 1));
+    }
+
+    /// Of a record that may be a ticket. `None` if it is too soon to tell.
+    pub fn is_answer(&mut self, len: u16, is_asked: bool, tickets: &mut Tickets) -> Option<bool> {
+        self.note_more(tickets);
+        let is_first = !std::mem::replace(&mut self.has_begun, true);
+        if is_first && !is_asked {
+            tickets.add(len, CONVINCED);
+        }
+        self.doubtful = (is_first && is_asked).then_some(len);
+        if !is_asked || tickets.has(len) {
+            return Some(false);
+        }
+        (!is_first || !tickets.is_still_learning()).then_some(true)
     }
 }

@@ -34,6 +34,8 @@ struct Open {
     /// The work that was in line.
     ahead: f64,
     gave_up: bool,
+    /// Its time to the first byte has been counted.
+    is_counted: bool,
 }
 
 pub struct RequestBook {
@@ -48,7 +50,10 @@ pub struct RequestBook {
     now: Seconds,
     /// When a request was last timed at a protected port, and at an observed one.
     asked_at: [Option<Seconds>; 2],
-    multiplexed_share: f32,
+    untimed_share: f32,
+    pub untimed: f64,
+    pub are_streams: bool,
+    pub answers_in_parts: bool,
     /// The requests that the last timed one stood for.
     weight: f64,
     timed: Timed,
@@ -68,7 +73,10 @@ impl Default for RequestBook {
             responses: Default::default(),
             now: 0.0,
             asked_at: [None; 2],
-            multiplexed_share: 0.0,
+            untimed_share: 0.0,
+            untimed: 0.0,
+            are_streams: false,
+            answers_in_parts: false,
             weight: 1.0,
             timed: Timed::default(),
             stuck_len: (0.0, 0.0),
@@ -87,12 +95,15 @@ impl RequestBook {
             None => {}
             Some(Err(Unknown::Pending)) => {}
             Some(Err(why)) => {
-                *self =
-                    Self { state: Err(why.clone()), responses: self.responses, ..Self::default() }
+                let Self { responses, untimed, .. } = *self;
+                *self = Self { state: Err(why.clone()), responses, untimed, ..Self::default() }
             }
             Some(Ok(observed)) => {
                 self.state = Ok(());
-                self.multiplexed_share = observed.multiplexed_share.unwrap_or(0.0);
+                self.untimed_share = observed.untimed_share.unwrap_or(0.0);
+                self.untimed += observed.untimed;
+                (self.are_streams, self.answers_in_parts) =
+                    (observed.are_streams, observed.answers_in_parts);
                 observed.events.iter().for_each(|event| self.hear(event, is_held));
             }
         }
@@ -140,15 +151,15 @@ impl RequestBook {
 
     /// Whether the protected ports' own requests show the load, rather than those to a backend.
     fn sees_the_front(&self) -> bool {
-        !self.is_multiplexed() && self.is_recent(self.asked_at[0])
+        !self.is_mostly_untimed() && self.is_recent(self.asked_at[0])
     }
 
     fn is_recent(&self, at: Option<Seconds>) -> bool {
         at.is_some_and(|at| self.now - at < 2.0 * BLIND_AFTER)
     }
 
-    pub fn is_multiplexed(&self) -> bool {
-        f64::from(self.multiplexed_share) > MULTIPLEXED_SHARE
+    pub fn is_mostly_untimed(&self) -> bool {
+        f64::from(self.untimed_share) > UNTIMED_SHARE
     }
 
     fn hear(&mut self, &RequestEvent { id, at, kind }: &RequestEvent, is_held: bool) {
@@ -164,13 +175,27 @@ impl RequestBook {
                 self.weight = weight;
             }
             self.asked_at[usize::from(observed)] = Some(at);
-            let open =
-                Open { line, tier, weight, asked: at, since: at, queueing, ahead, gave_up: false };
+            let open = Open {
+                line,
+                tier,
+                weight,
+                asked: at,
+                since: at,
+                queueing,
+                ahead,
+                gave_up: false,
+                is_counted: false,
+            };
             self.open.insert(id, open);
             return;
         }
         let Some(open) = self.open.get_mut(&id) else { return };
-        let (latency, was_waiting) = (at - open.since, !open.gave_up);
+        let latency = at - open.since;
+        let is_wait_over =
+            matches!(kind, RequestKind::Answered | RequestKind::GaveUp | RequestKind::Closed);
+        if is_wait_over && !std::mem::replace(&mut open.is_counted, true) {
+            self.finished.add(at, latency, open.weight);
+        }
         let line = open.line.map(|line| &mut self.lines[line]);
         let exit = match kind {
             RequestKind::Continued => {
@@ -182,20 +207,18 @@ impl RequestBook {
             }
             RequestKind::GaveUp => {
                 open.gave_up = true;
-                line.into_iter().for_each(|line| line.abandon(id));
-                return self.finished.add(at, latency, open.weight);
+                return line.into_iter().for_each(|line| line.abandon(id));
             }
-            RequestKind::Answered => Exit::Answered,
-            RequestKind::Closed => Exit::Failed,
+            RequestKind::Answered => {
+                return line
+                    .into_iter()
+                    .for_each(|_| self.responses[open.tier].add(latency, open.weight));
+            }
+            RequestKind::Streaming | RequestKind::Completed => Exit::Answered,
+            RequestKind::Failed | RequestKind::Closed => Exit::Failed,
             RequestKind::Forgotten | RequestKind::Asked { .. } => Exit::Withdrawn,
         };
-        if was_waiting && exit != Exit::Withdrawn {
-            self.finished.add(at, latency, open.weight);
-        }
         if let Some(line) = line {
-            if exit == Exit::Answered {
-                self.responses[open.tier].add(latency, open.weight);
-            }
             if exit == Exit::Answered
                 && (!is_held && !line.is_standing() || line.usual.time.is_none())
             {
@@ -313,7 +336,7 @@ impl RequestBook {
     /// The `latency` signal.
     pub fn latency(&self, percentile: f64) -> Seconds {
         let stride = self.open.len().div_ceil(LATENCY_SAMPLE).max(1);
-        let waiting = self.open.values().step_by(stride).filter(|open| !open.gave_up);
+        let waiting = self.open.values().step_by(stride).filter(|open| !open.is_counted);
         let waiting = waiting.map(|open| (self.now - open.since, open.weight * stride as f64));
         self.finished.percentile(self.now, waiting, percentile)
     }

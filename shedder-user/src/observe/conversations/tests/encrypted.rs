@@ -1,4 +1,4 @@
-use shedder_common::{packet::FIN, timing::Side};
+use shedder_common::{packet::FIN, protocol::Side};
 
 use super::network::{Connection, Network};
 
@@ -14,7 +14,9 @@ pub const CLOSE_NOTIFY: (u8, u16) = (23, 19);
 /// Records of these kinds and lengths.
 pub fn tls(records: &[(u8, u16)]) -> Vec<u8> {
     let record = |&(kind, len): &(u8, u16)| {
-        [&[kind, 3, 3][..], &len.to_be_bytes(), &vec![0xa5; len.into()]].concat()
+        // It starts as a ClientHello would.
+        let body = [1, 0, 0, 0, 3, 3].into_iter().chain(std::iter::repeat(0xa5)).take(len.into());
+        [kind, 3, 3].into_iter().chain(len.to_be_bytes()).chain(body)
     };
     records.iter().flat_map(record).collect()
 }
@@ -82,10 +84,25 @@ fn until_tickets_are_learnt_a_first_request_is_left_unjudged() {
 }
 
 #[test]
-fn a_third_record_as_long_as_a_ticket_leaves_no_request_open() {
+fn an_answer_as_long_as_a_ticket_is_known_once_there_have_been_too_many() {
     let mut net = Network::answering();
     (0..2).for_each(|_| _ = hasty(&mut net, 2, ANSWER));
-    assert_eq!(hasty(&mut net, 2, TICKET), "First Forgotten+300");
+    assert_eq!(hasty(&mut net, 4, TICKET), "First Answered+300");
+}
+
+#[test]
+fn answers_whose_head_comes_long_before_the_rest_are_noticed() {
+    for (gap, is_noticed) in [(1, false), (50, true)] {
+        let mut net = Network::answering();
+        let it = &mut greeted(&mut net);
+        net.exchange(it, &tls(&[CHANGE, FINISHED]), 1, &tls(&[TICKET]));
+        for _ in 0..50 {
+            net.exchange(it, &tls(&[REQUEST]), 1, &tls(&[ANSWER]));
+            net.wait(gap);
+            net.server(it, &tls(&[(23, 900)]));
+        }
+        assert_eq!(net.take().answers_in_parts, is_noticed);
+    }
 }
 
 #[test]
@@ -121,5 +138,5 @@ fn http_2_is_known_by_its_acknowledgement_of_settings() {
     net.server(it, &tls(&[ANSWER]));
     net.exchange(it, &tls(&[REQUEST]), 10, &tls(&[ANSWER]));
     let requests = net.take();
-    assert_eq!((requests.events, requests.multiplexed_share), (vec![], Some(1.0)));
+    assert_eq!((requests.events, requests.untimed_share), (vec![], Some(1.0)));
 }

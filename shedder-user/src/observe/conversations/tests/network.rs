@@ -1,31 +1,33 @@
-//! Scripted connections, through the timing programs' own logic and on into [`Conversations`].
+//! Scripted connections, through the tracker and on into [`Conversations`].
 
 use std::{net::SocketAddr, time::Duration};
 
 use shedder_common::{
     Dscp,
+    connection::{Event, Segment},
     maps::Nanos,
     mptcp::Mptcp,
     packet::{ACK, SYN, Tuple},
+    protocol::Side,
     rules::ServiceId,
-    timing::{Segment, Side, TimingEvent},
 };
 
 use crate::{
     config::Source,
     engine::{TICK, observation::Requests, request::RequestKind},
     observe::Conversations,
-    rules::{Ids, compile, native::NativeMaps, native_timing::NativeTiming},
+    rules::{Ids, compile, native::NativeMaps, native_tracker::NativeTracker},
 };
 
 pub const MILLI: Nanos = 1_000_000;
 const CONFIG: &str = "[[service]]\nname = \"web\"\nports = [\"80=P1\"]\nobserve-ports = [9000]";
 
 pub struct Network {
-    kernel: NativeTiming,
+    maps: NativeMaps,
+    tracker: NativeTracker,
     pub conversations: Conversations,
     /// The events that the next tick will hear.
-    pub ring: Vec<TimingEvent>,
+    pub ring: Vec<Event>,
     pub events_made: usize,
     now: Nanos,
     service: ServiceId,
@@ -45,7 +47,8 @@ impl Network {
         let config = Source::default().parse(CONFIG).unwrap();
         let ids = Ids::default().carried_to(&config);
         let mut network = Self {
-            kernel: NativeTiming::new(NativeMaps::new(compile(&config, &ids).unwrap())),
+            maps: NativeMaps::new(compile(&config, &ids).unwrap()),
+            tracker: NativeTracker::default(),
             conversations: Conversations::default(),
             ring: Vec::new(),
             events_made: 0,
@@ -84,13 +87,13 @@ impl Network {
             self.tick();
         }
         self.now = end;
-        self.kernel.admission.set_time(end);
+        self.maps.set_time(end);
     }
 
     fn tick(&mut self) {
         let events = std::mem::take(&mut self.ring);
         for (service, sampling) in self.conversations.hear(self.now(), &events) {
-            self.kernel.sampling[service.index()] = sampling;
+            self.tracker.sampling[service.index()] = sampling;
         }
     }
 
@@ -121,7 +124,7 @@ impl Network {
         let segment = Segment { tuple, dscp, flags: flags | ACK, seq, ack, payload: 0, len };
         // A SYN or a FIN takes a number.
         connection.next[own] = seq.wrapping_add(len + u32::from(flags & 3 != 0));
-        let events = self.kernel.observe(side, &segment, payload, option);
+        let events = self.tracker.track_segment(&self.maps, side, &segment, payload, option);
         self.events_made += events.len();
         self.ring.extend(events);
     }
@@ -158,9 +161,14 @@ impl Network {
         self.conversations.take(self.service)
     }
 
-    /// The events since the last call, each with the milliseconds since the one before.
+    /// The events since the last call, each with the milliseconds since the one before. An answer
+    /// that is complete with its first byte is only `Answered`.
     pub fn story(&mut self) -> String {
-        let events = self.take().events;
+        let mut events = self.take().events;
+        events.dedup_by(|later, earlier| {
+            (earlier.kind, later.kind) == (RequestKind::Answered, RequestKind::Completed)
+                && (earlier.id, earlier.at) == (later.id, later.at)
+        });
         let mut last = events.first().map_or(Duration::ZERO, |event| event.at);
         let words = events.iter().map(|event| {
             let gap = (event.at - std::mem::replace(&mut last, event.at)).as_millis();

@@ -2,7 +2,7 @@
 
 use shedder_common::{
     packet::{FIN, RST},
-    timing::Side::{Client, Server},
+    protocol::Side::{Client, Server},
 };
 
 use super::{
@@ -35,7 +35,7 @@ fn ask(net: &mut Network, times: usize) {
 fn assert_untimed(net: &mut Network) {
     let requests = net.take();
     // Nor is the port taken for one of HTTP/2.
-    assert_eq!((requests.events, requests.multiplexed_share), (vec![], Some(0.0)));
+    assert_eq!((requests.events, requests.untimed_share), (vec![], Some(0.0)));
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn writers_that_were_taken_for_askers_are_let_go() {
 #[test]
 fn http_is_timed_before_anything_is_answered() {
     let post = b"POST /orders HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}";
-    for request in [GET, post, b"HEAD / HTTP/1.0\r\n\r\n", b"PUT /a HTTP/1.1\r\nCookie: cut sho"] {
+    for request in [GET, post, b"HEAD / HTTP/1.0\r\n\r\n"] {
         let mut net = Network::new();
         write(&mut net, 100, LINE);
         let it = &mut net.connect();
@@ -160,10 +160,8 @@ fn http_is_timed_before_anything_is_answered() {
 
 #[test]
 fn other_protocols_are_timed_after_a_few_answers() {
-    let (query, ready) = (b"Q\0\0\0\x0dSELECT 1\0", b"Z\0\0\0\x05I");
     let (request, answer) = (tls(&[REQUEST]), tls(&[ANSWER]));
-    for (ask, answer) in
-        [(&query[..], &ready[..]), (b"*1\r\n$4\r\nPING\r\n", b"+PONG\r\n"), (&request, &answer)]
+    for (ask, answer) in [(&b"get the-key-of-a-page\r\n"[..], &b"END\r\n"[..]), (&request, &answer)]
     {
         for (connections, turns, story) in [(1, 5, "Asked Answered+9"), (4, 1, "First Answered+9")]
         {

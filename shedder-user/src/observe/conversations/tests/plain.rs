@@ -2,7 +2,7 @@ use shedder_common::{
     Tier,
     mptcp::Mptcp,
     packet::{FIN, RST},
-    timing::Side::{Client, Server},
+    protocol::Side::{Client, Server},
 };
 
 use super::network::Network;
@@ -12,17 +12,76 @@ pub const GET: &[u8] = b"GET / HTTP/1.1\r\nHost: example.com\r\nAccept: */*\r\n\
 pub const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 
 #[test]
-fn back_to_back_requests_are_timed_to_their_first_byte() {
+fn an_answer_is_timed_to_its_first_byte_its_body_and_its_last_byte() {
     let mut net = Network::new();
     let it = &mut net.connect();
     net.wait(500);
-    net.exchange(it, GET, 300, OK);
-    net.wait(40);
-    net.server(it, b"the body");
+    net.exchange(it, GET, 3, b"HTTP/1.1 103 Early Hints\r\n\r\n");
+    let head = b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\n";
+    for (gap, part) in [(300, &head[..]), (40, b"a"), (5, b"b"), (6, b"c")] {
+        net.wait(gap);
+        net.server(it, part);
+    }
     net.exchange(it, GET, 7, OK);
-    net.send(it, Client, FIN, &[]);
+    net.exchange(it, GET, 1, b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\n\r\n");
+    let story =
+        "First Answered+303 Streaming+40 Completed+11 Asked Answered+7 Asked Answered+1 Failed+0";
+    assert_eq!(net.story(), story);
+
+    net.exchange(it, GET, 2, b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n");
+    net.wait(900);
     net.send(it, Server, FIN, &[]);
-    assert_eq!(net.story(), "First Answered+300 Asked Answered+7");
+    assert_eq!(net.story(), "Asked Answered+2 Streaming+0 Completed+900");
+}
+
+#[test]
+fn a_transaction_waits_for_the_server_only_while_its_client_is_prompt() {
+    let mut net = Network::new();
+    let it = &mut net.connect();
+    let (query, open, idle) = (b"Q\0\0\0\x06;\0", b"Z\0\0\0\x05T", b"Z\0\0\0\x05I");
+    net.exchange(it, b"\0\0\0\x09\0\x03\0\0\0", 50, idle);
+    for (pause, story) in [
+        (10, "First Answered+1 Completed+440"),
+        (60, "Asked Answered+1 Streaming+320 Completed+270"),
+        (5000, "Asked Answered+1 Streaming+0 Completed+15410"),
+    ] {
+        net.exchange(it, query, 1, open);
+        for answer in [open, open, idle] {
+            net.wait(pause);
+            net.exchange(it, query, if answer == idle { 10 } else { 200 }, answer);
+        }
+        assert_eq!(net.story(), story);
+    }
+}
+
+#[test]
+fn pongs_are_no_requests_on_a_new_websocket_or_an_older_one() {
+    let mut net = Network::answering();
+    let (new, older) = (&mut net.connect(), &mut net.older(80));
+    net.exchange(new, GET, 1, b"HTTP/1.1 101 Switching Protocols\r\n\r\n");
+    assert_eq!(net.story(), "First Answered+1");
+    for _ in 0..10 {
+        for it in [&mut *new, &mut *older] {
+            net.server(it, b"\x89\x02hi");
+            net.wait(1);
+            net.client(it, b"\x8a\x82maskhi");
+        }
+        net.wait(1000);
+    }
+    assert_eq!(net.story(), "");
+}
+
+#[test]
+fn http_2_after_an_upgrade_is_timed_from_its_second_stream() {
+    let mut net = Network::answering();
+    let it = &mut net.connect();
+    let headers = |stream| [0, 0, 1, 1, 5, 0, 0, 0, stream, 0x88];
+    net.exchange(it, GET, 1, b"HTTP/1.1 101 Switching Protocols\r\n\r\n");
+    assert_eq!(net.story(), "First Answered+1");
+    net.exchange(it, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 2, &headers(1));
+    net.exchange(it, &headers(3), 3, &headers(3));
+    net.exchange(it, &headers(5), 4, &headers(5));
+    assert_eq!(net.story(), "Asked Answered+4");
 }
 
 #[test]
@@ -49,17 +108,15 @@ fn a_request_has_its_port_and_tier_and_other_ports_have_none() {
 #[test]
 fn a_greeting_is_no_answer_and_a_goodbye_no_request() {
     let mut net = Network::answering();
-    for (goodbye, story) in [(&b"X\0\0\0\x04"[..], ""), (b"QUIT\r\n", " Asked Forgotten+1")] {
-        let it = &mut net.connect();
-        net.server(it, b"220 ready\r\n");
-        net.wait(100);
-        net.exchange(it, b"SELECT 1", 30, b"1");
-        net.client(it, goodbye);
-        net.wait(1);
-        net.send(it, Client, FIN, &[]);
-        net.send(it, Server, FIN, &[]);
-        assert_eq!(net.story(), format!("First Answered+30{story}"));
-    }
+    let it = &mut net.connect();
+    net.server(it, b"220 ready\r\n");
+    net.wait(100);
+    net.exchange(it, b"NOOP\r\n", 30, b"250 ok\r\n");
+    net.client(it, b"QUIT\r\n");
+    net.wait(1);
+    net.send(it, Client, FIN, &[]);
+    net.send(it, Server, FIN, &[]);
+    assert_eq!(net.story(), "First Answered+30 Asked Forgotten+1");
 }
 
 #[test]
@@ -82,31 +139,33 @@ fn retransmissions_are_neither_requests_nor_answers() {
 
 #[test]
 fn an_upload_waits_from_its_last_piece_and_100_continue_is_no_answer() {
-    let mut net = Network::new();
-    let it = &mut net.connect();
-    net.exchange(it, GET, 1, b"HTTP/1.1 100 Continue\r\n\r\n");
-    for _ in 0..2000 {
-        net.wait(1);
-        net.client(it, &[7; 1400]);
+    let mut net = Network::answering();
+    for is_http in [true, false] {
+        let it = &mut net.connect();
+        if is_http {
+            let head = b"PUT / HTTP/1.1\r\nContent-Length: 2800000\r\n\r\n";
+            net.exchange(it, head, 1, b"HTTP/1.1 100 Continue\r\n\r\n");
+        }
+        for _ in 0..2000 {
+            net.wait(if is_http { 1 } else { 0 });
+            net.client(it, &[7; 1400]);
+        }
+        net.wait(100);
+        net.server(it, OK);
+        let story = net.story().replace("Continued+0 ", "");
+        assert_eq!(story, "First Answered+100");
     }
-    net.wait(100);
-    net.server(it, OK);
-    let story = net.story();
-    assert!(story.starts_with("First Forgotten+1 First Continued+1 "), "{story}");
-    assert!((90..=105).contains(&story.matches("Continued").count()), "{story}");
-    let wait: u64 = story.rsplit_once(" Answered+").unwrap().1.parse().unwrap();
-    assert!((100..=121).contains(&wait), "{story}");
 }
 
 #[test]
 fn the_rest_of_an_upload_that_was_answered_early_is_no_request() {
     let mut net = Network::new();
     let it = &mut net.connect();
-    net.exchange(it, GET, 1, OK);
+    net.exchange(it, b"PUT / HTTP/1.1\r\nContent-Length: 2800\r\n\r\n", 1, OK);
     net.client_crossing(it, OK.len(), &[7; 1400]);
     net.wait(50);
     net.client(it, &[7; 1400]);
-    assert_eq!(net.story(), "First Answered+1");
+    assert_eq!(net.story(), "First Answered+0");
 }
 
 #[test]
@@ -129,10 +188,10 @@ fn either_side_may_leave_before_the_answer() {
 }
 
 #[test]
-fn an_older_connection_is_followed_only_once_its_server_has_spoken() {
+fn an_older_connection_is_timed_after_one_whole_exchange() {
     let mut net = Network::new();
     let it = &mut net.older(80);
-    net.exchange(it, GET, 10, OK);
+    (0..2).for_each(|_| net.exchange(it, GET, 10, OK));
     net.exchange(it, GET, 20, OK);
     assert_eq!(net.story(), "Asked Answered+20");
 }
@@ -192,24 +251,25 @@ fn a_request_is_forgotten_when_its_tuple_is_used_again_or_it_is_too_old() {
 
 #[test]
 fn connections_that_do_not_take_turns_are_counted_and_not_timed() {
-    let mut net = Network::new();
-    assert_eq!(net.take().multiplexed_share, None);
-    let (orderly, http2, pipelined) = (&mut net.connect(), &mut net.connect(), &mut net.connect());
-    net.exchange(http2, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 1, &[0; 9]);
+    let mut net = Network::answering();
+    assert_eq!(net.take().untimed_share, None);
+    let (orderly, garbled, pipelined) =
+        (&mut net.connect(), &mut net.connect(), &mut net.connect());
+    net.exchange(garbled, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 1, &[0; 9]);
     assert_eq!(net.story(), "");
     for _ in 0..100 {
         net.take();
-        net.exchange(http2, &[9; 60], 1, &[9; 60]);
-        net.client(pipelined, GET);
+        net.exchange(garbled, &[9; 60], 1, &[9; 60]);
+        net.client(pipelined, &[9; 60]);
         net.wait(5);
-        net.exchange(pipelined, GET, 1, OK);
+        net.exchange(pipelined, &[9; 60], 1, OK);
         net.exchange(orderly, GET, 2, OK);
     }
     assert_eq!(net.story(), "Asked Answered+2");
-    let share = net.take().multiplexed_share.unwrap();
+    let share = net.take().untimed_share.unwrap();
     assert!((share - 2.0 / 3.0).abs() < 0.02, "{share}");
     net.wait(30_000);
-    assert_eq!(net.take().multiplexed_share, None);
+    assert_eq!(net.take().untimed_share, None);
 }
 
 #[test]

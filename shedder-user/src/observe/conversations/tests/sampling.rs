@@ -1,6 +1,6 @@
 use std::collections::HashSet;
 
-use shedder_common::{packet::FIN, timing::Side};
+use shedder_common::{packet::FIN, protocol::Side};
 
 use super::{
     network::{Connection, MILLI, Network},
@@ -25,7 +25,8 @@ fn one_second(net: &mut Network, rate: u64, pool: &mut [Connection]) -> f32 {
     for event in net.take().events {
         match event.kind {
             RequestKind::Asked { weight, .. } if open.insert(event.id) => sum += weight,
-            RequestKind::Answered if open.remove(&event.id) => {}
+            RequestKind::Answered if open.contains(&event.id) => {}
+            RequestKind::Completed if open.remove(&event.id) => {}
             _ => panic!("{event:?}"),
         }
     }
@@ -64,7 +65,7 @@ fn more_requests_at_once_than_the_budget_allows_leave_none_open() {
     for event in &events {
         assert!(match event.kind {
             RequestKind::Asked { .. } => open.insert(event.id),
-            RequestKind::Continued => open.contains(&event.id),
+            RequestKind::Continued | RequestKind::Answered => open.contains(&event.id),
             _ => open.remove(&event.id),
         });
     }

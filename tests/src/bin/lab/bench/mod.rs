@@ -9,6 +9,7 @@ mod figures;
 mod hooks;
 mod packet;
 mod plot;
+mod protocols;
 mod refuse;
 mod replay;
 mod requests;
@@ -49,6 +50,8 @@ enum Which {
     Servers,
     /// Shedding requests: closing the server's socket, pgbench, and the integrity of exchanges
     Requests,
+    /// The count and times of requests in each protocol beside the client's own, and gRPC under load
+    Protocols,
     /// Containers and pods: an overload, starts and stops, and the daemon's cost
     Containers,
     /// What it costs nginx to ask shedder about each request, beside asking a second nginx
@@ -99,6 +102,7 @@ impl Bench {
             Which::Timing => timing::run(self.rounds.unwrap_or(7), &self.only),
             Which::Replay => replay::run(self.rounds.unwrap_or(5)),
             Which::Requests => requests::run(rounds, &self.only),
+            Which::Protocols => protocols::run(rounds, &self.only),
             Which::Containers => containers::run(rounds, &self.only),
             Which::Asking => asking::run(self.rounds.unwrap_or(7)),
             Which::Servers => self.servers.run(rounds, &self.only, logs),

@@ -114,7 +114,9 @@ fn throughput(rounds: usize, wrk_side: Side) -> Result<Vec<[f64; 3]>> {
         while start.elapsed() < SLICE {
             sleep(TICK);
             if hooked == Hooked::Timing {
-                ensure!(timed.tick().0.multiplexed_share.is_some_and(|it| it < 0.5), "requests are not timed");
+                // Attaching in the middle of an answer loses a few.
+                let untimed = timed.tick().0.untimed_share;
+                ensure!(untimed.is_some_and(|share| share < 0.5), "requests are not timed");
             }
         }
         Ok((answers()? - before) / start.elapsed().as_secs_f64())
