@@ -1,7 +1,10 @@
 //! The adaptive law on real servers that queue inside themselves. The bounds are loose, since the
 //! machine may be busy; `cargo xtask bench servers` gives the figures.
 
-use std::thread::{self, sleep};
+use std::{
+    io::{BufRead, BufReader, Write},
+    thread::{self, sleep},
+};
 
 use anyhow::Result;
 use lab::{
@@ -19,6 +22,7 @@ crate::tests![
     php_fpm_behind_nginx_is_protected_and_stays_so_across_a_pinned_restart,
     a_pause_of_all_workers_sheds_nothing,
     a_stuck_listener_is_named_and_the_others_are_not_shed,
+    early_heads_under_tls_are_blind,
     http_2_under_tls_is_blind_until_it_has_an_app_signal,
 ];
 
@@ -89,14 +93,38 @@ fn a_stuck_listener_is_named_and_the_others_are_not_shed() -> Result<()> {
     Ok(())
 }
 
-fn http_2_under_tls_is_blind_until_it_has_an_app_signal() -> Result<()> {
-    need(&["nginx", "curl"])?;
-    let rig = Rig::new(&web(""), &[])?;
+fn nginx_with_tls(rig: &Rig, options: &str, directives: &str) -> Result<Peer> {
     let pem = rig.daemon.files.path("tls.pem");
     std::fs::write(&pem, IDENTITY.cert.pem() + &IDENTITY.signing_key.serialize_pem())?;
     let keys = format!("ssl_certificate {0}; ssl_certificate_key {0};", pem.display());
-    let site = format!("server {{ listen {PORT} ssl http2; {keys} return 200; }}");
-    let _nginx = Peer::nginx(&rig.pair.server, PORT, &site)?;
+    let site = format!("server {{ listen {PORT} ssl {options}; {keys} {directives} }}");
+    Peer::nginx(&rig.pair.server, PORT, &site)
+}
+
+fn early_heads_under_tls_are_blind() -> Result<()> {
+    const REQUESTS: usize = 50;
+    need(&["nginx", "curl"])?;
+    let rig = Rig::new(&web(""), &[])?;
+    let backend = rig.listen(9000)?;
+    let site = "location / { proxy_pass http://127.0.0.1:9000; proxy_buffering off; }";
+    let _nginx = nginx_with_tls(&rig, "", site)?;
+    thread::spawn(move || {
+        backend.incoming().flatten().take(REQUESTS).try_for_each(|mut stream| {
+            BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
+            stream.write_all(b"HTTP/1.0 200 OK\r\n\r\n")?;
+            sleep(millis(60));
+            stream.write_all(b"the body")
+        })
+    });
+    rig.pair.client.sh(&format!("curl -fsk -m 20 'https://{}/[1-{REQUESTS}]'", at(false, PORT)))?;
+    let says_why = |why: &String| why.contains("begin at once and go on later");
+    rig.daemon.wait_until("it is blind", secs(10), |it| it.warnings.iter().any(says_why)).map(drop)
+}
+
+fn http_2_under_tls_is_blind_until_it_has_an_app_signal() -> Result<()> {
+    need(&["nginx", "curl"])?;
+    let rig = Rig::new(&web(""), &[])?;
+    let _nginx = nginx_with_tls(&rig, "http2", "return 200;")?;
     let curl = format!("curl -fsk -m 20 --http2 https://{}/", at(false, PORT));
     assert_eq!(rig.daemon.service()?.blind, None);
     lab::wait_until("it is blind", secs(10), || {

@@ -10,7 +10,7 @@ use crate::protocol::{self, Dialog, Marks, Protocol, Reader, Side};
 /// The most steps in one stride, and strides in one segment. With more to read, the place is lost.
 const STEPS: u32 = 64;
 const STRIDES: u32 = 256;
-/// An answer's head is shorter than this.
+/// Under TLS, a longer first segment is more than an answer's head.
 const LONGEST_HEAD: u32 = 2048;
 
 #[inline(always)]

@@ -201,6 +201,14 @@ impl<T: Tracker> Connection<'_, T> {
             slot.ping_len.set(if may_be_ping { segment.len as u8 } else { 0 });
             slot.server_is_whole.set(segment.flags & PSH != 0);
             self.read(&slot.server, Marks::NONE);
+            // A database's pool opens well before it asks. Its SYN then pays only for logging in, or
+            // the first transactions of a surge would all go uncounted.
+            if slot.is_new.get()
+                && matches!(slot.dialog.protocol.get(), Protocol::POSTGRES | Protocol::MYSQL)
+                && report::may_be_refused(tracker, slot)
+            {
+                slot.is_new.set(false);
+            }
         }
         if is_data_fin || segment.flags & RST != 0 || is_news && segment.flags & FIN != 0 {
             slot.is_closed.set(true);

@@ -71,7 +71,7 @@ pub(super) fn tell(
         !is_stream && marks.has(Marks::CANCELLED | Marks::CLOSED | Marks::LOST | Marks::DROPPED);
     let is_free = !is_stream && (is_fresh || marks.has(Marks::COMPLETED)) || ends_all;
     let details = &tracker.budgets(slot.service())?.details;
-    // A stream's data only may be news, so it leaves half of the burst to what is.
+    // Most of a stream's data is no news to the daemon, so that leaves half of the burst to the rest.
     let is_dispensable = marks.without(Marks::MULTIPLEXED).0 as u32 == Marks::STREAMS.0 as u32;
     let burst = if is_stream && is_dispensable { BURST / 2 } else { BURST };
     if is_free || bucket::take(details, tracker.now(), DETAIL_COST, burst) {
