@@ -1,5 +1,5 @@
 //! The adaptive law on real sockets. The bounds are loose, since the machine may be busy;
-//! `cargo xtask bench control` gives the figures.
+//! `cargo xtask bench score` gives the figures.
 
 use std::thread;
 
