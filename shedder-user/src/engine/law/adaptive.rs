@@ -40,6 +40,8 @@ pub struct Adaptive {
     seconds_alert: Seconds,
     /// The highest throughput of late while no spike could have been misread.
     calm_peak: PerSecond,
+    /// Earlier requests may have been cheaper. That is doubt enough to drop the ceiling, but not the headroom.
+    peak_since_measured: PerSecond,
 }
 
 impl Adaptive {
@@ -55,6 +57,7 @@ impl Adaptive {
             inherited_for: None,
             seconds_alert: 0.0,
             calm_peak: 0.0,
+            peak_since_measured: 0.0,
         }
     }
 
@@ -160,9 +163,10 @@ impl Adaptive {
         let in_calm = delivered.filter(|_| !has_leapt && open.pressure < Some(1.0));
         self.calm_peak *= 1.0 - fade(traffic.elapsed, PROOF_MEMORY);
         self.calm_peak = self.calm_peak.max(in_calm.unwrap_or(0.0));
+        self.peak_since_measured = self.peak_since_measured.max(in_calm.unwrap_or(0.0));
         self.ceiling.measured.take_if(|it| is_beaten(it.capacity, self.calm_peak));
         let is_alert = has_leapt && self.seconds_alert < ALERT_TIME;
-        let open = Decision { is_alert, calm_peak: self.calm_peak, ..open };
+        let open = Decision { is_alert, calm_peak: self.peak_since_measured, ..open };
         let limit = self.ceiling.step(traffic, has_queue, proven);
         let Some(limit) = limit.filter(|_| open.pressure.is_some()) else { return open };
         let meter = meter::capping(limit, traffic, self.clock_step);
@@ -221,8 +225,7 @@ impl Adaptive {
         }
         if enforced && let Some(capacity) = hold.measured(traffic) {
             self.ceiling.note_capacity(capacity, traffic);
-            // Only what comes after a measurement can beat it: earlier requests may have been cheaper.
-            self.calm_peak = 0.0;
+            self.peak_since_measured = 0.0;
         }
         Some((kind, Allowance { assured, ..allowance }))
     }

@@ -42,7 +42,7 @@ pub struct Decision {
     /// The connections a second being admitted, and what the service is thought to manage.
     pub rate: Option<Rate>,
     pub capacity: Option<Rate>,
-    /// The most work a second that the service has lately delivered in calm. Zero while the law is engaged.
+    /// The most work a second that the service has delivered in calm since its capacity was measured. Zero while the law is engaged.
     pub calm_peak: PerSecond,
     pub p0_overload: bool,
     /// Whether too little has been seen since a restart to replace the gate from before it.
