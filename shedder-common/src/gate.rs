@@ -35,7 +35,9 @@ pub struct Meter {
     /// Debt beyond this is forgiven, so that a burst of P0 does not starve the others for long.
     pub max_debt_ns: u32,
     /// Unless zero, an attempt pays only when its handshake completes, so that a flood pays nothing.
-    pub pays_on_completion: u32,
+    pub pays_on_completion: u16,
+    /// Unless zero, a service with `shed = "auto"` holds requests too, each for up to this long.
+    pub max_hold_millis: u16,
     /// How much further than its tier a source may overdraw that has had nothing of late.
     pub quiet_lead_ns: u32,
 }
@@ -47,11 +49,21 @@ impl Meter {
         allowance_ns: [0; 5],
         max_debt_ns: 0,
         pays_on_completion: 0,
+        max_hold_millis: 0,
         quiet_lead_ns: 0,
     };
 
     /// The allowance of a tier that always gets a token.
     pub const UNLIMITED: u32 = u32::MAX;
+
+    /// Until when requests must be judged if this is leased `now`. Retransmissions come at doubling
+    /// gaps, so one that is held shows again within twice its longest hold.
+    pub const fn turns_until(&self, now: Nanos) -> Nanos {
+        if self.max_hold_millis == 0 {
+            return 0;
+        }
+        now + LEASE + 2_000_000 * self.max_hold_millis as Nanos
+    }
 
     /// `behind` is for P3's retries.
     #[inline(always)]
@@ -89,6 +101,11 @@ impl Gate {
         // SAFETY: a reference is valid to read. Volatile, so that both parts come from one load.
         let lease = unsafe { core::ptr::read_volatile(&self.lease) };
         is_leased(lease & !3, now).then_some(Tier::from_bits(lease))
+    }
+
+    #[inline(always)]
+    pub(crate) fn holds_requests(&self, now: Nanos) -> bool {
+        self.meter.max_hold_millis != 0 && self.keep_tier(now).is_some()
     }
 
     /// Whether it refuses nothing, however much is asked.

@@ -80,6 +80,8 @@ pub trait Maps {
     /// A clock that moves once per kernel tick, from any origin.
     fn now(&self) -> Nanos;
     fn settings(&self) -> Option<&Settings>;
+    /// The features that are in force for now, beside those in the settings.
+    fn passing_features(&self) -> u64;
     fn rules(&self) -> Option<&Rules>;
     /// This CPU's copy of what the daemon last decided.
     fn gate(&self, service: ServiceId) -> Option<&Gate>;

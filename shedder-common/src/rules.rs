@@ -247,7 +247,7 @@ pub struct Service {
     /// A bit for each tier whose connections need a token, and are dropped without one.
     pub dropped: u8,
     pub retry_after_secs: u16,
-    /// How long a turn may be held. Zero if only connections are shed.
+    /// How long a turn may be held. Zero unless requests are always shed.
     pub max_hold_millis: u32,
 }
 
@@ -335,6 +335,12 @@ impl Rules {
     #[inline(always)]
     pub fn features_of(&self, port: u16) -> u64 {
         self.features[crate::opaque(port.into()) & 0xffff].into()
+    }
+
+    /// Whether requests on a service's port may be refused, with these features in force for now.
+    #[inline(always)]
+    pub(crate) fn has_turns(&self, port: u16, service: ServiceId, passing_features: u64) -> bool {
+        self.service(service).sheds_requests() || self.features_of(port) & passing_features != 0
     }
 
     #[inline(always)]

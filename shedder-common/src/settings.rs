@@ -26,4 +26,6 @@ impl Settings {
     pub const TURNS: u64 = 16;
     /// There are several interfaces, and a packet may cross two of them.
     pub const STACKED: u64 = 32;
+    /// For the ports of `shed = "auto"`. It is in force only while a gate holds requests, or lately did.
+    pub const AUTO_TURNS: u64 = 64;
 }

@@ -56,7 +56,7 @@ pub struct ServiceStatus {
     pub name: String,
     pub ports: Vec<String>,
     pub law: String,
-    /// `connections` or `requests`.
+    /// `auto`, `connections` or `requests`.
     pub shed: String,
     pub fair_share: bool,
     /// In dry-run, whether it would be.
@@ -71,6 +71,8 @@ pub struct ServiceStatus {
     pub deciding_signal: Option<String>,
     /// `law`, `override` or `pause`.
     pub decided_by: String,
+    /// The rule that engaged the law, while it sheds.
+    pub rule: Option<String>,
     /// Why the keep-tier is what it is, as the log would put it.
     pub cause: String,
     /// While the adaptive law is engaged, in `capacity_unit` a second.
@@ -166,6 +168,10 @@ impl Status {
 impl ServiceStatus {
     pub fn sheds_requests(&self) -> bool {
         self.shed == Shed::Requests.to_string()
+    }
+
+    pub fn may_shed_requests(&self) -> bool {
+        self.shed != Shed::Connections.to_string()
     }
 
     pub fn responses(&self) -> [Histogram; 4] {
@@ -325,7 +331,8 @@ pub struct Incident {
     pub ongoing: bool,
     /// If so, `refused` is what would have been.
     pub dry_run: bool,
-    /// At its start.
+    /// Both as they were at its start. An override has no rule.
+    pub rule: Option<String>,
     pub cause: String,
     pub lowest_keep_tier: u8,
     /// `connections` or `requests`. The rates are of those, a second.

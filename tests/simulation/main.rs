@@ -1,5 +1,6 @@
 //! Seeded tests that need no kernel: the engine in closed loop on virtual time, and the parsers.
 
+mod auto;
 mod fairness;
 mod look_alikes;
 mod overloads;

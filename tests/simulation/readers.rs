@@ -117,9 +117,8 @@ fn assert_is_part(found: &Reading, truth: &Reading, place: &str) {
 fn whole_messages_give_every_request_and_only_their_starts_are_judged() {
     for_each(100, |host, transcript, truth, name| {
         let (found, judged) = play(host, transcript, |_, _| vec![], || None);
-        // The first was paid for by its SYN, unless a login was.
-        let paid_for = usize::from(!name.starts_with("postgres") && !name.starts_with("mysql"));
-        assert_eq!((&found, &judged[..]), (&truth.0, &truth.1[paid_for..]), "{name}");
+        // The first was paid for by its SYN.
+        assert_eq!((&found, &judged[..]), (&truth.0, &truth.1[1..]), "{name}");
     });
 }
 

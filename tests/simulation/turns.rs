@@ -262,3 +262,17 @@ fn a_proxy_header_changes_nothing_of_a_503() {
     host.answer(OK);
     assert!(is_503(host.ask(GET)));
 }
+
+#[test]
+fn a_syn_pays_only_for_a_first_request_that_follows_soon() {
+    for (idle, payload, verdict) in [
+        (100, GET, Verdict::Pass),
+        (300, GET, Verdict::Drop),
+        (300, b"GET key\r\n", Verdict::Pass),
+        (300, b"SSH-2.0-OpenSSH\r\n", Verdict::Pass),
+    ] {
+        let mut host = Host::new("");
+        host.tracked.wait(lab::millis(idle));
+        assert_eq!(host.ask(payload), verdict, "{idle} ms, {}", payload.escape_ascii());
+    }
+}

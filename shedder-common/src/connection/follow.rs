@@ -149,6 +149,7 @@ impl<T: Tracker> Connection<'_, T> {
     fn begin_turn(&self) {
         let Self { tracker, segment, slot, .. } = *self;
         slot.heard.set(slot.server.end.get());
+        slot.is_new.set(slot.is_paid_for(tracker.now()));
         slot.touched.set(millis(tracker.now()));
         slot.pieces.set(FREE_PIECES);
         slot.doubts.set(slot.doubts.get().saturating_sub(1));
@@ -201,14 +202,6 @@ impl<T: Tracker> Connection<'_, T> {
             slot.ping_len.set(if may_be_ping { segment.len as u8 } else { 0 });
             slot.server_is_whole.set(segment.flags & PSH != 0);
             self.read(&slot.server, Marks::NONE);
-            // A database's pool opens well before it asks. Its SYN then pays only for logging in, or
-            // the first transactions of a surge would all go uncounted.
-            if slot.is_new.get()
-                && matches!(slot.dialog.protocol.get(), Protocol::POSTGRES | Protocol::MYSQL)
-                && report::may_be_refused(tracker, slot)
-            {
-                slot.is_new.set(false);
-            }
         }
         if is_data_fin || segment.flags & RST != 0 || is_news && segment.flags & FIN != 0 {
             slot.is_closed.set(true);

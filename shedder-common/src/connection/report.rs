@@ -9,6 +9,7 @@ use super::{
 use crate::{
     bucket,
     protocol::{Marks, Side},
+    rules::ServiceId,
     word::Nanos,
 };
 
@@ -37,8 +38,12 @@ pub(super) fn is_wanted(tracker: &impl Tracker, slot: &Slot, heard: u32) -> bool
 
 #[inline(always)]
 pub(super) fn may_be_refused(tracker: &impl Tracker, slot: &Slot) -> bool {
-    !slot.is_observed.get()
-        && tracker.rules().is_some_and(|rules| rules.service(slot.service()).sheds_requests())
+    !slot.is_observed.get() && has_turns(tracker, slot.port.get(), slot.service())
+}
+
+#[inline(always)]
+pub(super) fn has_turns(tracker: &impl Tracker, port: u16, service: ServiceId) -> bool {
+    tracker.rules().is_some_and(|rules| rules.has_turns(port, service, tracker.passing_features()))
 }
 
 #[inline(always)]

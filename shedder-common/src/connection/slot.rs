@@ -6,7 +6,7 @@ use super::sampling::Sampling;
 use crate::{
     Tier,
     packet::{Packet, is_after},
-    protocol::{self, Dialog, Protocol, Side, Stream, tls},
+    protocol::{self, Dialog, Protocol, Side, Stream, http1, tls},
     rules::{MaybeTier, ServiceId},
     word::{Flag, Nanos, Volatile},
 };
@@ -15,6 +15,9 @@ use crate::{
 /// with a command. What follows one is taken for more of it, unless that comes this much later.
 const PIPELINE_PART: u16 = 4096;
 const PIPELINE_GAP_MILLIS: u32 = 1000;
+/// A SYN pays for a first request that follows the handshake or the login within this long. A pool
+/// opens well before it asks, and the first requests of a surge would otherwise all go unjudged.
+const PAID_MILLIS: u32 = 250;
 
 #[inline(always)]
 pub(crate) const fn millis(now: Nanos) -> u32 {
@@ -55,7 +58,7 @@ pub struct Slot {
     pub(super) tier: Volatile<MaybeTier>,
     pub(super) is_observed: Flag,
     pub(super) is_multipath: Flag,
-    /// Its handshake was seen, and no request has begun.
+    /// Its handshake was seen, and it has neither begun a request nor lain idle.
     pub(super) is_new: Flag,
     /// The server can send no more.
     pub(super) is_closed: Flag,
@@ -120,6 +123,12 @@ impl Slot {
         millis(now).wrapping_sub(self.touched.get())
     }
 
+    /// Whether its SYN has paid for a request that begins now.
+    #[inline(always)]
+    pub(super) fn is_paid_for(&self, now: Nanos) -> bool {
+        self.is_new.get() && self.idle_millis(now) < PAID_MILLIS
+    }
+
     /// A WebSocket's pong repeats the ping, and has a mask of four bytes.
     #[inline(always)]
     pub(super) fn is_pong(&self, len: u32) -> bool {
@@ -139,6 +148,9 @@ impl Slot {
     #[inline(always)]
     pub(crate) fn begins_request(&self, packet: &Packet, start: u64, now: Nanos) -> bool {
         let protocol = self.dialog.protocol.get();
+        if protocol == Protocol::UNDECIDED {
+            return http1::opens_request(start) && !self.is_paid_for(now) && self.may_be_held();
+        }
         let said = packet.ack.wrapping_sub(self.heard.get());
         let is_sure = match protocol {
             Protocol::HTTP1 | Protocol::POSTGRES | Protocol::MYSQL => true,
@@ -154,12 +166,16 @@ impl Slot {
             _ => true,
         };
         is_sure
-            && !self.is_new.get()
-            && !self.is_closed.get()
-            && !self.is_multipath.get()
+            && !self.is_paid_for(now)
+            && self.may_be_held()
             && self.client.is_between_messages()
             && self.server.is_between_messages()
             && protocol::begins_request(&self.dialog, &self.client, start)
+    }
+
+    #[inline(always)]
+    fn may_be_held(&self) -> bool {
+        !self.is_closed.get() && !self.is_multipath.get()
     }
 
     /// Whether ending the connection now would cut nothing that the server has sent.
@@ -168,9 +184,18 @@ impl Slot {
         !is_after(self.server.end.get(), packet.ack)
     }
 
+    /// A connection that has yet to speak is judged only if it opens with a method.
     #[inline(always)]
     pub(crate) fn is_http1(&self) -> bool {
-        self.dialog.protocol.get() == Protocol::HTTP1
+        matches!(self.dialog.protocol.get(), Protocol::HTTP1 | Protocol::UNDECIDED)
+    }
+
+    /// Plain, or under TLS that offered it and has taken turns.
+    #[inline(always)]
+    pub(crate) fn is_surely_http1(&self) -> bool {
+        self.is_http1()
+            || self.dialog.protocol.get() == Protocol::TLS
+                && tls::carries_http1(&self.dialog, &self.client)
     }
 
     /// Holding a statement could keep its transaction's locks from everybody else.

@@ -5,6 +5,7 @@ use bytemuck::Zeroable;
 use super::{
     event::Event,
     follow::Connection,
+    report,
     sampling::Sampling,
     segment::Segment,
     slot::{Hold, millis},
@@ -104,8 +105,8 @@ fn opening(keys: &Keys, tuple: &Tuple, client_start: u32, server_start: u32) -> 
 impl<T: Tracker> Arrival<'_, T> {
     #[inline(always)]
     fn may_be_refused(&self) -> bool {
-        let sheds = |rules: &Rules| rules.service(self.port.service()).sheds_requests();
-        !self.is_observed && self.tracker.rules().is_some_and(sheds)
+        let number = self.segment.tuple.destination_port();
+        !self.is_observed && report::has_turns(self.tracker, number, self.port.service())
     }
 
     #[inline(always)]
@@ -146,11 +147,8 @@ impl<T: Tracker> Arrival<'_, T> {
     fn claim(&self) -> Option<u32> {
         let Self { tracker, segment, side, port, hash, .. } = *self;
         let (may_be_refused, is_sampled) = (self.may_be_refused(), self.is_sampled());
-        // A pool's connection may lie idle for longer than its SYN's tier is remembered.
-        let is_useless = match side {
-            Side::Client => segment.len == 0 && !may_be_refused,
-            Side::Server => segment.flags & FIN != 0,
-        };
+        // A bare ACK claims too: a pool's connection may lie idle for longer than its SYN is remembered.
+        let is_useless = side == Side::Server && segment.flags & FIN != 0;
         if is_useless || segment.flags & (ACK | RST) != ACK || !is_sampled && !may_be_refused {
             return None;
         }

@@ -49,6 +49,8 @@ pub trait Tracker {
     fn now(&self) -> Nanos;
     fn keys(&self) -> Option<&Keys>;
     fn rules(&self) -> Option<&Rules>;
+    /// As the verdict has them.
+    fn passing_features(&self) -> u64;
     /// A slot of the admission program's table of verdicts.
     fn flow(&self, slot: u32) -> Option<&Word>;
     fn listener(&self, slot: u32) -> Option<&ListenerSlot>;

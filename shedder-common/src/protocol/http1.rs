@@ -46,6 +46,15 @@ pub(crate) fn is_method(start: [u8; 4]) -> bool {
     METHODS.iter().any(|method| u32::from_ne_bytes(**method) == u32::from_ne_bytes(start))
 }
 
+/// Whether five bytes that open a connection are a request for a path, as far as they show.
+#[inline(always)]
+pub(crate) fn opens_request(start: u64) -> bool {
+    let start = Field(start);
+    is_method((start.0 as u32).to_le_bytes())
+        && start.first(4) != text!(b"CONN")
+        && (start.byte(3) != b' ' || start.byte(4) == b'/')
+}
+
 /// Other protocols have commands such as `GET key` and `CONNECT`.
 #[inline(always)]
 pub(super) fn is_request_line(start: Field) -> bool {

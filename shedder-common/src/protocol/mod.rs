@@ -5,6 +5,7 @@
 //! however segments cut them, so no reader knows of segments, and none has a loop for the verifier to walk.
 //! A reader that meets what it did not expect says [`Marks::LOST`].
 
+mod client_hello;
 mod dialog;
 mod field;
 pub(crate) mod http1;

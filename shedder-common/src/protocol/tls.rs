@@ -1,6 +1,7 @@
 //! TLS 1.2 and 1.3, by the kinds and lengths of records. Requests and answers are guessed.
 
 use super::{
+    client_hello::{self, OFFERS_HTTP1},
     dialog::Dialog,
     field::{Field, text},
     marks::Marks,
@@ -53,6 +54,8 @@ const WINDOW_UPDATE: u32 = 13;
 
 /// The client's last record was full.
 const FULL: u8 = 1;
+/// Its hello has begun.
+const GREETED: u8 = 4;
 
 /// A record that starts a ClientHello.
 #[inline(always)]
@@ -78,6 +81,12 @@ pub(super) fn begins_request(dialog: &Dialog, client: &Stream, start: Field) -> 
         && !is_slight(phase, start.big_endian(3, 2))
 }
 
+/// HTTP/2 shows itself within its first exchange, by acknowledging the server's settings.
+#[inline(always)]
+pub(crate) fn carries_http1(dialog: &Dialog, client: &Stream) -> bool {
+    client.has(OFFERS_HTTP1) && dialog.phase.get() != MULTIPLEXED && client.count.get() != 0
+}
+
 /// Whether a record holds a whole buffer of the usual sizes, as all but the last of a long message do.
 #[inline(always)]
 fn is_full(len: u32) -> bool {
@@ -100,9 +109,19 @@ fn is_slight(phase: u8, len: u32) -> bool {
 
 #[inline(always)]
 pub(super) fn read(reader: Reader, header: Field) -> Marks {
+    if reader.stream.state.get() != Stream::BETWEEN_MESSAGES {
+        client_hello::read(reader.stream, header);
+        return Marks::NONE;
+    }
     let (kind, len) = (header.byte(0), header.big_endian(3, 2));
     if kind & !3 != CHANGE_CIPHER || header.byte(1) != 3 || len > LONGEST_RECORD {
         return Marks::LOST;
+    }
+    if reader.is_client() && kind == HANDSHAKE && !reader.stream.has(GREETED) {
+        reader.stream.raise(GREETED);
+        reader.dialog.phase.set(HELLO);
+        client_hello::begin(reader.stream, len);
+        return Marks::NONE;
     }
     reader.stream.finish(len);
     let marks = if kind == ALERT || kind == DATA && len == ALERT_1_3 {
@@ -119,7 +138,7 @@ pub(super) fn read(reader: Reader, header: Field) -> Marks {
 #[inline(always)]
 fn ask(Reader { stream, dialog, .. }: Reader, kind: u8, len: u32) -> Marks {
     let phase = dialog.phase.get();
-    stream.flags.set(u8::from(is_full(len)) * FULL);
+    stream.flags.set(stream.flags.get() & !FULL | (u8::from(is_full(len)) * FULL));
     if kind != DATA || phase >= HELLO {
         dialog.phase.set(match kind {
             CHANGE_CIPHER => CIPHER_CHANGED,

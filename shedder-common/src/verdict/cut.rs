@@ -23,19 +23,13 @@ pub(super) struct Data<'a, F: ?Sized> {
 }
 
 #[inline(always)]
-fn mark(maps: &impl Maps, arrival: &Arrival, slot: &Slot, retry_after: u16) {
+pub(super) fn mark(maps: &impl Maps, arrival: &Arrival, slot: &Slot, retry_after: u16) {
     slot.retry_after.set(retry_after);
     slot.judged_at.set(arrival.packet.ack);
     slot.touched.set(millis(maps.now()));
     slot.hold.set(Hold::CUT);
     let tier = Tier::from_bits(slot.held_tier.get().into());
     report(maps, &arrival.packet.tuple, arrival.port.service(), tier, Sample::CUT);
-}
-
-/// The server takes no reset from beyond a held request, and the request may still be on its way.
-#[inline(always)]
-pub(super) fn after_reset(maps: &impl Maps, arrival: &Arrival, slot: &Slot) {
-    mark(maps, arrival, slot, 0);
 }
 
 #[inline(always)]

@@ -32,6 +32,9 @@ use crate::{
     watch::Handshake,
 };
 
+/// The features that need [`turn()`].
+pub const ANY_TURNS: u64 = Settings::TURNS | Settings::AUTO_TURNS;
+
 /// What a first look found that a packet needs. Most need nothing.
 #[derive(Clone, Copy, Debug)]
 pub enum Triage {
@@ -89,7 +92,7 @@ pub fn locate(frame: &(impl Frame + ?Sized), maps: &impl Maps) -> Result<Headers
     located
 }
 
-/// The whole cost of an established packet: no clock, no rules, two cached words.
+/// The whole cost of an established packet: no clock, no rules, three cached words.
 #[inline(always)]
 pub fn triage(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers) -> Triage {
     if !headers.tcp {
@@ -112,15 +115,16 @@ pub fn triage(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers
     if completed.is_some() {
         return Triage::Segment(completed);
     }
-    if features(maps) & (Settings::RESPONDER | Settings::INHERIT | Settings::TURNS) == 0 {
+    let in_force = features(maps) | maps.passing_features();
+    if in_force & (Settings::RESPONDER | Settings::INHERIT | ANY_TURNS) == 0 {
         return Triage::Pass(Reason::Established);
     }
-    let wanted = maps.rules().map_or(0, |rules| rules.features_of(be16(tcp, 2)));
+    let wanted = in_force & maps.rules().map_or(0, |rules| rules.features_of(be16(tcp, 2)));
     if wanted & Settings::INHERIT != 0
         || wanted & Settings::RESPONDER != 0 && responder::is_busy(maps)
     {
         Triage::Segment(None)
-    } else if wanted & Settings::TURNS != 0 {
+    } else if wanted & ANY_TURNS != 0 {
         let is_idle = frame.packet(headers).is_some_and(|packet| is_idle(maps, &packet));
         if is_idle { Triage::Pass(Reason::Established) } else { Triage::Turn }
     } else {

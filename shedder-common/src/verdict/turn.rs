@@ -1,4 +1,4 @@
-//! The verdict on a segment of an open connection, for `shed = "requests"`.
+//! The verdict on a segment of an open connection, where requests are shed.
 //!
 //! It acts only where the tracker is sure that a request begins. In doubt, a segment passes.
 
@@ -38,7 +38,9 @@ pub(super) fn is_idle(maps: &impl Maps, packet: &Packet) -> bool {
 pub fn turn(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers) -> Option<Outcome> {
     let arrival = Arrival::read(frame, maps, headers).ok()?;
     let (packet, service) = (&arrival.packet, arrival.port.service());
-    if !arrival.rules.service(service).sheds_requests() || packet.flags & SYN != 0 {
+    if !arrival.rules.has_turns(packet.tuple.destination_port(), service, maps.passing_features())
+        || packet.flags & SYN != 0
+    {
         return None;
     }
     let slot = slot_of(maps, packet)?;
@@ -50,7 +52,8 @@ pub fn turn(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers) 
     }
     if packet.flags & (ACK | RST) != ACK {
         if packet.flags & RST != 0 && matches!(hold, Hold::HELD | Hold::ABANDONED) {
-            cut::after_reset(maps, &arrival, slot);
+            // The server takes no reset from beyond a held request, which may still be on its way.
+            cut::mark(maps, &arrival, slot, 0);
         }
         return None;
     }
@@ -62,7 +65,9 @@ pub fn turn(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers) 
                 Some(&[a, b, c, d, e]) => u64::from_le_bytes([a, b, c, d, e, 0, 0, 0]),
                 None => packet.payload::<1>(frame, headers)?[0].into(),
             };
-            slot.begins_request(packet, start, maps.now())
+            let is_reached = arrival.rules.service(service).sheds_requests()
+                || maps.gate(service)?.holds_requests(maps.now()) && slot.is_surely_http1();
+            is_reached && slot.begins_request(packet, start, maps.now())
         } else {
             packet.payload_len != 0 && ahead != 0 || packet.flags & FIN != 0
         };
@@ -109,12 +114,13 @@ fn judge<F: Frame + ?Sized>(
     if is_held && closes {
         slot.hold.set(Hold::ABANDONED);
     }
-    let is_overdue = slot.idle_millis(now) >= settings.max_hold_millis;
+    let max_hold = settings.max_hold_millis.max(gate.meter.max_hold_millis.into());
+    let is_overdue = slot.idle_millis(now) >= max_hold;
     let (may_cut, is_dry_run) = (slot.may_end_at(packet), settings.dry_run != 0);
 
     let is_admitted = if slot.hold.get() == Hold::ABANDONED {
         false
-    } else if gate.is_open(now) || is_held && is_dry_run {
+    } else if gate.is_open(now) || max_hold == 0 || is_held && is_dry_run {
         true
     } else if is_overdue {
         !may_cut

@@ -69,6 +69,11 @@ impl<P: Place> Maps for Kernel<P> {
     }
 
     #[inline(always)]
+    fn passing_features(&self) -> u64 {
+        maps::passing_features()
+    }
+
+    #[inline(always)]
     fn rules(&self) -> Option<&Rules> {
         maps::rules()
     }

@@ -71,6 +71,9 @@ static SECOND_RULES: Global<Rules> = Global::zeroed();
 #[unsafe(no_mangle)]
 #[unsafe(link_section = ".bss.pulse")]
 static PULSE: Global<Word> = Global::zeroed();
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".bss.passing")]
+static PASSING_FEATURES: Global<Word> = Global::zeroed();
 pub static BUCKETS: Global<[Shared; MAX_SERVICES]> = Global::zeroed();
 pub static ALL_SERVICES: Global<AllServices> = Global::zeroed();
 static FLOWS: Global<[Word; FLOW_SLOTS]> = Global::zeroed();
@@ -129,6 +132,11 @@ pub fn now() -> Nanos {
 #[inline(always)]
 pub fn settings() -> &'static Settings {
     SETTINGS.get()
+}
+
+#[inline(always)]
+pub fn passing_features() -> u64 {
+    PASSING_FEATURES.get().get()
 }
 
 #[inline(always)]

@@ -7,7 +7,7 @@ use core::ops::ControlFlow::{self, Break, Continue};
 
 use shedder_common::{
     Dscp, Tier,
-    maps::{Maps, Settings},
+    maps::Maps,
     mark,
     mptcp::Mptcp,
     opaque,
@@ -149,7 +149,8 @@ fn judge<H: Calls>(frame: Parsed<H>) -> u32 {
         let completed =
             (owner != 0).then_some((ServiceId::from_bits(owner >> 2), Tier::from_bits(owner)));
         let action = carry_out(frame, verdict::segment(&frame, &maps, &unpack(state), completed));
-        if action != H::PASS || maps::settings().features & Settings::TURNS == 0 {
+        let in_force = maps::settings().features | maps::passing_features();
+        if action != H::PASS || in_force & verdict::ANY_TURNS == 0 {
             return action;
         }
     }

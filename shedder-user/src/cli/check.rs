@@ -145,6 +145,13 @@ fn describe(out: &mut String, service: &Service, default_tier: Tier) -> Result<(
             let longest = humantime::format_duration(service.max_hold);
             format!("requests on open connections are shed too, and held for at most {longest}")
         }),
+        (service.shed == Shed::Auto).then(|| {
+            "requests on open HTTP/1 connections are shed too, if an overload comes over those"
+                .into()
+        }),
+        service.max_wait.map(|wait| {
+            format!("a request may wait {} longer than usual", humantime::format_duration(wait))
+        }),
         service.fair_share.then(|| match service.law {
             Law::Adaptive => "a tier is shared fairly between its sources".into(),
             Law::Ladder => "fair-share has no effect, since the ladder sheds whole tiers".into(),

@@ -190,6 +190,8 @@ fn render(status: &Status) -> Result<String> {
         }
         if service.sheds_requests() {
             write!(out, "\n{}", requests(service))?;
+        } else if let held @ 1.. = service.tiers.iter().map(|it| it.requests_shed).sum::<u64>() {
+            writeln!(out, "  and {held} requests on open connections were refused")?;
         }
         let recent = &service.decisions[service.decisions.len().saturating_sub(5)..];
         for (index, event) in recent.iter().enumerate() {

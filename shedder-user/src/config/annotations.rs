@@ -20,7 +20,7 @@ const MAX_BYTES: usize = 4096;
 const MAX_PORTS: usize = 16;
 const MAX_PREFIXES: usize = 32;
 /// None names a path, socket, URL or cgroup, or changes a sysctl.
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 14] = [
     "action",
     "combine",
     "dry-run",
@@ -29,6 +29,7 @@ const KEYS: [&str; 13] = [
     "ladder",
     "law",
     "max-hold",
+    "max-wait",
     "observe-ports",
     "retry-after",
     "rule",

@@ -16,7 +16,7 @@ use super::{
     dscp,
     error::{Problem, problem},
     file, flags,
-    value::{Name, TierName, Untrusted},
+    value::{Name, Span, TierName, Untrusted},
 };
 
 const MAX_PORT_SPECS: usize = 1024;
@@ -25,6 +25,9 @@ const MAX_SCRAPED_PAGES: usize = 64;
 const MAX_INTERFACES: usize = 64;
 /// From TCP's earliest retransmission, to less than an idle connection keeps its slot.
 const HOLDS: RangeInclusive<Duration> = Duration::from_millis(200)..=Duration::from_secs(60);
+/// From a few of the daemon's ticks, to less than it waits for a timed request.
+const WAITS: RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(20);
+const WAITS_IN_WORDS: &str = "max-wait must be from 50ms to 20s";
 
 fn within_limit(count: usize, limit: usize, what: &str) -> Result<(), Problem> {
     if count > limit {
@@ -133,9 +136,12 @@ pub(super) fn service(file: file::Service, flags: &Source) -> Result<Service, Pr
     if let Some(hold) = file.max_hold.as_ref().filter(|it| !HOLDS.contains(&it.get_ref().0)) {
         return Err(problem(hold, "max-hold must be from 200ms to 1m"));
     }
+    if let Some(wait) = file.max_wait.as_ref().filter(|it| !WAITS.contains(&it.get_ref().0)) {
+        return Err(problem(wait, WAITS_IN_WORDS));
+    }
     conflict::with_decide(&file)?;
     let takes_turns = has_tcp && file.decide.is_none();
-    let shed = flags.shed.or(file.shed.map(Spanned::into_inner)).filter(|_| takes_turns);
+    let shed = flags.shed.or(file.shed.map(Spanned::into_inner)).unwrap_or(Shed::Auto);
     let actions = match (flags.action, file.action) {
         (Some(action), _) | (None, Some(OrTable::Plain(action))) => [action.into(); 4],
         (None, Some(OrTable::Table(by_tier))) => Tier::ALL
@@ -169,7 +175,8 @@ pub(super) fn service(file: file::Service, flags: &Source) -> Result<Service, Pr
             }
             Some(wait) => return Err(problem(&wait, "retry-after must be from 1s to 1h")),
         },
-        shed: shed.unwrap_or(Shed::Connections),
+        shed: if takes_turns { shed } else { Shed::Connections },
+        max_wait: flags.max_wait.or(file.max_wait.map(|wait| wait.get_ref().0)),
         max_hold: file.max_hold.map_or(Duration::from_secs(5), |hold| hold.get_ref().0),
         fair_share: file.fair_share,
         dry_run: flags.dry_run || file.dry_run,
@@ -183,6 +190,12 @@ pub(super) fn service(file: file::Service, flags: &Source) -> Result<Service, Pr
         rules: file.rule.into_iter().map(rule).collect::<Result<_, Problem>>()?,
         decide: decide::check(file.decide, file.route)?,
     })
+}
+
+/// Reads the flag.
+pub(super) fn max_wait(text: &str) -> Result<Duration, String> {
+    let Span(wait) = text.parse()?;
+    WAITS.contains(&wait).then_some(wait).ok_or_else(|| WAITS_IN_WORDS.into())
 }
 
 fn sources(written: Spanned<Vec<Prefix>>) -> Result<Vec<Prefix>, Problem> {

@@ -76,6 +76,8 @@ pub struct Service {
     pub actions: [Action; 4],
     pub retry_after: Duration,
     pub shed: Shed,
+    /// `None` leaves it to the law, which goes by the usual response time.
+    pub max_wait: Option<Duration>,
     pub max_hold: Duration,
     pub fair_share: bool,
     pub dry_run: bool,
@@ -100,7 +102,16 @@ impl Service {
 
     /// What its tokens and its capacity are counted in.
     pub fn unit(&self) -> Shed {
-        if self.decide.is_some() { Shed::Requests } else { self.shed }
+        match self.shed {
+            _ if self.decide.is_some() => Shed::Requests,
+            Shed::Auto => Shed::Connections,
+            shed => shed,
+        }
+    }
+
+    /// Whether the gate may count requests, beside connections.
+    pub fn has_turns(&self) -> bool {
+        self.decide.is_some() || self.shed != Shed::Connections
     }
 
     pub fn observes_backend(&self) -> bool {

@@ -46,6 +46,7 @@ pub(super) struct Service {
     pub action: Option<OrTable<ActionName, BTreeMap<TierName, ActionName>>>,
     pub retry_after: Option<Spanned<Span>>,
     pub shed: Option<Spanned<Shed>>,
+    pub max_wait: Option<Spanned<Span>>,
     pub max_hold: Option<Spanned<Span>>,
     #[serde(default)]
     pub fair_share: bool,

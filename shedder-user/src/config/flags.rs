@@ -1,6 +1,6 @@
 //! The flags of `shedder run`, and how they are laid over the file.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 use toml::Spanned;
 
@@ -30,9 +30,12 @@ pub struct Source {
     /// How every service refuses: drop, reset or http-503
     #[arg(long)]
     pub action: Option<ActionName>,
-    /// What every service sheds: connections, or also requests on open ones
+    /// What every service sheds: connections, requests on open ones too, or auto for those only if need be
     #[arg(long, value_name = "WHAT")]
     pub shed: Option<Shed>,
+    /// How much longer than usual a request may wait before that is overload [default: 1s, or four response times]
+    #[arg(long, value_name = "DURATION", value_parser = super::check::max_wait)]
+    pub max_wait: Option<Duration>,
     /// Count what would be shed, and shed nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -91,6 +94,7 @@ pub(super) fn apply(file: &mut file::File, flags: &Source) {
             action: None,
             retry_after: None,
             shed: None,
+            max_wait: None,
             max_hold: None,
             fair_share: false,
             dry_run: false,

@@ -45,6 +45,16 @@ impl SignalKind {
         matches!(self, Self::Slowdown | Self::Latency { .. })
     }
 
+    /// Whether it is the use of a resource, which matters only if that runs out while requests wait.
+    pub fn is_resource(&self) -> bool {
+        matches!(self, Self::Cpu | Self::MemoryStall)
+    }
+
+    /// Whether it has no backlog behind it, and is taken at its word.
+    pub fn is_level(&self) -> bool {
+        !self.is_timed() && !self.is_resource() && !matches!(self, Self::Queue | Self::QueueDepth)
+    }
+
     /// Whether it can show a queue inside a server whose requests cannot be timed.
     pub fn sees_inside_without_timing(&self) -> bool {
         matches!(self, Self::App(_) | Self::InFlight | Self::Threads | Self::RunQueue)

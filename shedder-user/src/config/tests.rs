@@ -104,6 +104,7 @@ fn faults_name_the_line_the_cause_and_the_fix() {
         (in_service("signals.queue.metric = 'm'"), "app.NAME signals only"),
         (in_service("shed = 'request'"), "connections, requests"),
         (in_service("max-hold = '100ms'"), "from 200ms to 1m"),
+        (in_service("max-wait = '10ms'"), "from 50ms to 20s"),
         ((SERVICE.replace("80", "'53/udp'") + "shed = ' Requests '", 4), "only TCP"),
         (on_top("dscp.P0 = [184]"), "did you mean 46"),
         (on_top("dscp = { P0 = [8], P1 = [\"cs1\"] }"), "two keys"),
@@ -197,6 +198,7 @@ fn flags_win_over_the_file_but_never_remove_an_exemption() {
         law: Some(Law::Adaptive),
         action: Some(ActionName::Reset),
         shed: Some(Shed::Requests),
+        max_wait: Some(std::time::Duration::from_millis(300)),
         dry_run: true,
         config: None,
     };
@@ -214,6 +216,7 @@ fn flags_win_over_the_file_but_never_remove_an_exemption() {
     );
     assert!(config.services.iter().all(|service| service.dry_run
         && service.law == Law::Adaptive
+        && service.max_wait == flags.max_wait
         && service.actions == [Action::Reset; 4]));
     assert_eq!(config.services[1].name, "default");
 }

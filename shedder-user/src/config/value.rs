@@ -40,7 +40,7 @@ keywords!(Law { Adaptive = "adaptive", Ladder = "ladder" });
 keywords!(Combine { Highest = "max", Weighted = "weighted" });
 keywords!(
     /// What needs a token.
-    Shed { Connections = "connections", Requests = "requests" }
+    Shed { Auto = "auto", Connections = "connections", Requests = "requests" }
 );
 keywords!(
     /// Where a service's packets are judged: on `interfaces`, or in each of its containers.

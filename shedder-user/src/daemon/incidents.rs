@@ -31,6 +31,7 @@ fn incident(Dated { slot, began, episode }: &Dated, ongoing: bool) -> Incident {
         seconds: episode.length.as_secs_f64(),
         ongoing,
         dry_run: episode.dry_run,
+        rule: episode.cause.rule.map(|rule| rule.name().into()),
         cause: episode.cause.to_string(),
         lowest_keep_tier: episode.lowest_keep as u8,
         unit: slot.service.unit().to_string(),

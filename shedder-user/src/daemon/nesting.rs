@@ -16,7 +16,7 @@ pub fn empty(service: &Service, name: &str, since: &str) -> ServiceStatus {
         ports: service.ports.iter().map(ToString::to_string).collect(),
         law: service.law.to_string(),
         shed: service.shed.to_string(),
-        capacity_unit: service.shed.to_string(),
+        capacity_unit: service.unit().to_string(),
         fair_share: service.fair_share,
         dry_run: service.dry_run,
         keep_tier: Tier::P3 as u8,

@@ -12,6 +12,7 @@ use bytemuck::Zeroable;
 use shedder_common::{
     Tier,
     gate::{Gate, LEASE, Meter},
+    maps::{Nanos, Settings},
     rules::ServiceId,
 };
 
@@ -24,6 +25,9 @@ use super::{
 pub struct Gates {
     gates: PerCpu<Gate>,
     pulse: Array<MapData, u64>,
+    passing_features: Array<MapData, u64>,
+    /// Until when a request that a gate has held may still come again.
+    turns_until: Option<Nanos>,
     clock: ProgramFd,
 }
 
@@ -32,6 +36,8 @@ impl Gates {
         Ok(Self {
             gates: PerCpu::take(ebpf, "KEEP_TIER")?,
             pulse: take_map(ebpf, ".bss.pulse")?,
+            passing_features: take_map(ebpf, ".bss.passing")?,
+            turns_until: None,
             clock: ebpf.program(CLOCK_PROGRAM).context("no clock program")?.fd()?.try_clone()?,
         })
     }
@@ -45,7 +51,11 @@ impl Gates {
 
     /// Renews the lease without which the tc program does nothing at all.
     pub fn pulse(&mut self) -> Result<()> {
-        Ok(self.pulse.set(0, self.now()? + LEASE, 0)?)
+        let now = self.now()?;
+        if self.turns_until.take_if(|until| *until < now).is_some() {
+            self.passing_features.set(0, 0, 0)?;
+        }
+        Ok(self.pulse.set(0, now + LEASE, 0)?)
     }
 
     /// Writes a service's keep-tier and bucket for every CPU, under a fresh lease.
@@ -62,6 +72,12 @@ impl Gates {
         age: Duration,
     ) -> Result<()> {
         let start = self.now()?.saturating_sub(age.as_nanos() as u64);
+        if meter.max_hold_millis != 0 {
+            if self.turns_until.is_none() {
+                self.passing_features.set(0, Settings::AUTO_TURNS, 0)?;
+            }
+            self.turns_until = self.turns_until.max(Some(meter.turns_until(start)));
+        }
         self.gates.set_all(service.index(), Gate::leased(start, keep, meter))
     }
 

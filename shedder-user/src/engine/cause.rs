@@ -22,9 +22,34 @@ impl Authority {
     }
 }
 
+/// What engaged the law.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    Spike,
+    Surge,
+    Backlog,
+    Collapse,
+    Limit,
+    Ceiling,
+}
+
+impl Rule {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Spike => "spike",
+            Self::Surge => "surge",
+            Self::Backlog => "backlog",
+            Self::Collapse => "collapse",
+            Self::Limit => "limit",
+            Self::Ceiling => "ceiling",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cause {
     pub authority: Authority,
+    pub rule: Option<Rule>,
     /// The signal that the law goes by, and its reading.
     pub signal: Option<(Signal, f64)>,
     /// What the law admits, while it sheds by rate.
@@ -38,6 +63,7 @@ impl fmt::Display for Cause {
             Authority::Override => "override; ",
             Authority::Pause => "paused; ",
         })?;
+        self.rule.map_or(Ok(()), |rule| write!(f, "{}; ", rule.name()))?;
         match &self.signal {
             Some((Signal { kind, limit, .. }, value)) => {
                 let [value, limit] = [value, limit].map(|number| kind.unit().show(*number));

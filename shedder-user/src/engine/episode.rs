@@ -4,11 +4,16 @@ use std::{array::from_fn, fmt, time::Duration};
 
 use shedder_common::Tier;
 
-use super::{
-    Cause, Observation,
-    tuning::{EPISODE_GAP, PEAK_WINDOW},
+use super::{Cause, Observation, tuning::Seconds};
+use crate::{
+    config::{Rate, Shed},
+    text,
 };
-use crate::{config::Rate, text};
+
+/// Shedding that resumes within this long belongs to the same incident.
+const EPISODE_GAP: Seconds = 10.0;
+/// An incident's peak load is the mean over this long, so that one tick's burst is not it.
+const PEAK_WINDOW: Seconds = 1.0;
 
 /// Connections or requests by tier. A retransmission is not refused a second time.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -18,11 +23,13 @@ pub struct Tally {
 }
 
 impl Tally {
-    fn so_far(Observation { counters, turns, .. }: &Observation) -> Self {
+    fn so_far(Observation { counters, turns, .. }: &Observation, unit: Shed) -> Self {
         let turns = |tier: usize| turns.map(|turns| turns.tiers[tier]);
         let served = |tier: usize| {
             let exempt = if tier == 0 { counters.exempt } else { 0 };
-            turns(tier).map_or(counters.tiers[tier].admitted + exempt, |it| it.first + it.admitted)
+            let first = turns(tier).filter(|_| unit == Shed::Requests).map(|it| it.first);
+            first.unwrap_or(counters.tiers[tier].admitted + exempt)
+                + turns(tier).map_or(0, |it| it.admitted)
         };
         let refused = |tier: usize| {
             let it = counters.tiers[tier];
@@ -97,7 +104,7 @@ pub(super) enum Turn {
 }
 
 #[derive(Default)]
-pub(super) struct Chronicle {
+pub(super) struct IncidentLog {
     last: Option<(Duration, Tally)>,
     /// With the totals from before it.
     open: Option<(Episode, Tally)>,
@@ -105,7 +112,7 @@ pub(super) struct Chronicle {
     window: (Duration, u64),
 }
 
-impl Chronicle {
+impl IncidentLog {
     pub fn open(&self) -> Option<&Episode> {
         self.open.as_ref().map(|open| &open.0)
     }
@@ -113,10 +120,10 @@ impl Chronicle {
     pub fn step(
         &mut self,
         now: Duration,
-        observation: &Observation,
+        (observation, unit): (&Observation, Shed),
         shedding: Option<Shedding>,
     ) -> Option<Turn> {
-        let totals = Tally::so_far(observation);
+        let totals = Tally::so_far(observation, unit);
         let (then, before) = self.last.replace((now, totals)).unwrap_or((now, totals));
         let Some(Shedding { keep, dry_run, cause, capacity }) = shedding else {
             self.window = (now, totals.offered());
@@ -163,18 +170,21 @@ mod tests {
 
     #[test]
     fn a_lull_belongs_to_its_episode_and_a_minute_does_not() {
-        let (mut chronicle, mut seen, mut ended) =
-            (Chronicle::default(), Observation::default(), Vec::new());
+        let (mut incidents, mut seen, mut ended) =
+            (IncidentLog::default(), Observation::default(), Vec::new());
         for now in (0..).map(|tick| tick * TICK).take_while(|now| now.as_secs() < 100) {
             let sheds = [5..10, 13..20, 80..82].iter().any(|spike| spike.contains(&now.as_secs()));
             seen.counters.tiers[0].admitted += 1;
             // Half of the refusals are of retransmissions.
             seen.counters.tiers[3].shed += 8 * u64::from(sheds);
             seen.counters.tiers[3].retries += 4 * u64::from(sheds);
-            let cause = Cause { authority: Authority::Law, signal: None, admitting: None };
+            let cause =
+                Cause { authority: Authority::Law, rule: None, signal: None, admitting: None };
             let shedding =
                 sheds.then_some(Shedding { keep: Tier::P2, dry_run: false, cause, capacity: None });
-            if let Some(Turn::Ended(episode)) = chronicle.step(now, &seen, shedding) {
+            if let Some(Turn::Ended(episode)) =
+                incidents.step(now, (&seen, Shed::Connections), shedding)
+            {
                 ended.push((
                     episode.length.as_secs(),
                     episode.tally.served[0],

@@ -4,8 +4,27 @@ use std::time::Duration;
 
 use shedder_common::Tier;
 
-use super::{EvictionOrder, TICK, tuning::*};
+use super::{
+    EvictionOrder, TICK,
+    tuning::{PerSecond, Seconds, Share},
+};
 use crate::config::Rate;
+
+/// Overload that must add up before the first connection is closed. A burst ends sooner.
+const EVICTION_PATIENCE: Seconds = 0.4;
+/// The time between rounds, in which the last one's effect shows.
+pub const EVICTION_ROUND: Seconds = 0.1;
+/// What a round closes of what the tier had at first: all of it within a second.
+const EVICTION_SHARE: Share = 0.1;
+/// Strain with nothing left to close, after which higher tiers may be refused.
+const EVICTION_EXHAUSTED: Seconds = 0.8;
+/// After a round the tier's new connections are refused for this long, or they would undo it.
+const EMBARGO: Seconds = 1.0;
+/// They then come back at this rate, which doubles at this interval so that strain has time to show.
+const FIRST_RETURNS: PerSecond = 2.0;
+const RETURNS_DOUBLE: Seconds = 2.0;
+/// All are back once none has been refused for this long.
+const ALL_BACK: Seconds = 3.0;
 
 /// What eviction asks of the control law.
 #[derive(Clone, Copy, Debug)]
@@ -36,10 +55,6 @@ pub struct Eviction {
 impl Eviction {
     pub fn take_count(&mut self, evictable: [usize; 4]) {
         self.evictable = evictable;
-    }
-
-    pub fn is_under_way(&self) -> bool {
-        self.round.is_some()
     }
 
     /// Called on every tick. `kept` and the tiers above it are spared.

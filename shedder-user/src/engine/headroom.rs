@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    estimators::{Traffic, fade},
-    tuning::{BEATEN, HEADROOM_MEMORY, PerSecond, Seconds},
+    measure::{Demand, ewma_alpha},
+    tuning::{BEATEN, LONGEST_AVERAGE, PerSecond, Seconds},
 };
 use crate::config::Rate;
 
@@ -34,17 +34,17 @@ impl Gauge {
     pub fn step(
         &mut self,
         now: Duration,
-        traffic: &Traffic,
+        demand: &Demand,
         measured: Option<(PerSecond, Seconds)>,
         calm_peak: PerSecond,
     ) {
         self.measured.take_if(|(work, ..)| is_beaten(*work, calm_peak));
-        let rate = (traffic.work.arrived + traffic.work.later) / traffic.elapsed;
-        self.load += fade(traffic.elapsed, HEADROOM_MEMORY) * (rate - self.load);
+        let rate = demand.arrived / demand.elapsed;
+        self.load += ewma_alpha(demand.elapsed, LONGEST_AVERAGE) * (rate - self.load);
         if let Some((work, age)) = measured
             .filter(|(work, _)| *work > 0.0 && self.measured.is_none_or(|old| old.0 != *work))
         {
-            self.measured = Some((work, Rate(work / traffic.mean_cost()), now.as_secs_f64() - age));
+            self.measured = Some((work, Rate(work), now.as_secs_f64() - age));
         }
     }
 

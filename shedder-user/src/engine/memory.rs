@@ -10,7 +10,7 @@ use shedder_common::{
 
 use super::{
     Gate,
-    tuning::{PROOF_MEMORY, PerSecond, Seconds},
+    tuning::{BASELINE_WINDOW, PerSecond, Seconds},
 };
 
 /// All zeroes are no memory.
@@ -29,18 +29,18 @@ pub struct Memory {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Learnt {
-    /// The time in line with no queue, and the rate of answers.
+    /// The response time with no queue, and the rate of requests.
     pub usual_time: Seconds,
     pub usual_rate: PerSecond,
-    /// For each tier, the sums that its cost is worked out from.
-    pub costs: [[f64; 3]; 4],
+    /// For each tier, the count of its requests' times, their sum and that of their squares.
+    pub times: [[f64; 3]; 4],
     /// The capacity that was last measured, how long ago, and the response time then.
     pub capacity: PerSecond,
     pub capacity_age: Seconds,
     pub response_time: Seconds,
-    /// The name of the signal that the law is engaged on, hashed, and the throughput that it holds to.
-    pub held_signal: u64,
-    pub held_throughput: PerSecond,
+    /// Nonzero if the law is engaged, and the capacity that it holds to.
+    pub is_engaged: u64,
+    pub held_capacity: PerSecond,
 }
 
 /// Seconds and nanoseconds.
@@ -95,9 +95,12 @@ impl Memory {
 
     /// What still holds of what was learnt. The law stays engaged only while its gate stands.
     pub(super) fn learnt(&self, now: Duration) -> Option<Learnt> {
-        let age = self.age(now).map(|age| age.as_secs_f64()).filter(|age| *age < PROOF_MEMORY)?;
-        let held_signal = if self.lease(now).is_some() { self.learnt.held_signal } else { 0 };
-        Some(Learnt { capacity_age: self.learnt.capacity_age + age, held_signal, ..self.learnt })
+        let age = self
+            .age(now)
+            .map(|age| age.as_secs_f64())
+            .filter(|age| *age < 2.0 * BASELINE_WINDOW)?;
+        let is_engaged = if self.lease(now).is_some() { self.learnt.is_engaged } else { 0 };
+        Some(Learnt { capacity_age: self.learnt.capacity_age + age, is_engaged, ..self.learnt })
     }
 
     /// The closed gate, while it stands.

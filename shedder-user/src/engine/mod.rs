@@ -1,17 +1,17 @@
 //! Everything that decides, as [`Engine::step`]: an [`Observation`] in, an [`Output`] out.
 //!
 //! It has no clock, I/O, thread or lock, so the daemon and the simulation run the very same code.
-//! `estimators` make readings of what was observed, a `law` makes a decision of the readings, and
-//! every number that could have been another is in [`tuning`].
+//! `measure` makes readings of what was observed, a `law` makes a decision of the readings, and
+//! every number that shapes the adaptive law is in [`tuning`].
 
-mod blind;
 mod cause;
+mod coverage;
 mod episode;
-mod estimators;
 mod eviction;
 mod headroom;
 mod known;
 mod law;
+mod measure;
 mod memory;
 pub mod observation;
 mod output;
@@ -22,11 +22,12 @@ pub mod request;
 mod seeded;
 mod signals;
 pub mod tuning;
-mod vigil;
 mod warning;
+mod warning_tracker;
 
-pub use cause::{Authority, Cause};
+pub use cause::{Authority, Cause, Rule};
 pub use episode::Episode;
+pub use eviction::EVICTION_ROUND;
 pub use headroom::Headroom;
 pub use known::{Known, Unknown};
 pub use memory::{Lease, Memory};
@@ -36,4 +37,4 @@ pub use replica::{Engine, Override};
 #[cfg(test)]
 pub(crate) use seeded::seeded;
 pub use tuning::{QUICK_TICK, TICK};
-pub use warning::{Blindness, Futility, Warning};
+pub use warning::{Blindness, Inaction, ReleaseReason, Warning};

@@ -32,6 +32,12 @@ pub struct Gate {
     pub meter: Meter,
 }
 
+impl Default for Gate {
+    fn default() -> Self {
+        Self::OPEN
+    }
+}
+
 impl Gate {
     pub const OPEN: Self = Self::keeping(Tier::P3);
 

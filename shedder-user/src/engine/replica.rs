@@ -1,22 +1,25 @@
-//! The engine for one replica of one service: the estimators, the law and eviction put together.
+//! The engine for one replica of one service: the measurements, the law and eviction put together.
 
 use std::{sync::Arc, time::Duration};
 
 use shedder_common::{Tier, gate::LEASE};
 
 use super::{
-    Authority, Cause, Event, Gate, Known, Observation, Output, Summary, Unknown,
-    episode::{Chronicle, Shedding, Turn},
+    Authority, Cause, Event, Gate, Known, Observation, Output, Rule, Summary, Unknown,
+    episode::{IncidentLog, Shedding, Turn},
     eviction::Eviction,
     headroom::Gauge,
     law::{Decision, Law, Situation},
     memory::{Learnt, Lease, Memory},
     reading::Reading,
     signals::Signals,
-    tuning::{RENEWALS_PER_LEASE, SHEDDING_LINGERS},
-    vigil::Vigil,
+    tuning::TREND_WINDOW,
+    warning_tracker::WarningTracker,
 };
 use crate::config::Service;
+
+/// A closed gate must outlast a few late ticks, and leave most of its lease for a pinned restart.
+const RENEWALS_PER_LEASE: f64 = 10.0;
 
 /// The operator's word on the keep-tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,8 +56,8 @@ pub struct Engine {
     leased_at: Duration,
     /// When the ceiling last refused, which it does while the law is not engaged.
     capped_at: Option<Duration>,
-    vigil: Vigil,
-    chronicle: Chronicle,
+    warnings: WarningTracker,
+    incidents: IncidentLog,
     headroom: Gauge,
 }
 
@@ -74,8 +77,8 @@ impl Engine {
             stance: Stance::keeping(Tier::P3),
             leased_at: Duration::ZERO,
             capped_at: None,
-            vigil: Vigil::default(),
-            chronicle: Chronicle::default(),
+            warnings: WarningTracker::default(),
+            incidents: IncidentLog::default(),
             headroom: Gauge::default(),
         }
     }
@@ -106,6 +109,7 @@ impl Engine {
         let gate = if is_in_force { of_law } else { Gate::OPEN };
         let mut learnt = Learnt::default();
         self.signals.requests.remember(&mut learnt);
+        learnt.usual_rate = self.signals.demand.usual();
         self.law.remember(&mut learnt);
         Memory::new(now, Lease { gate, since: self.leased_at }, learnt)
     }
@@ -116,6 +120,7 @@ impl Engine {
         self.carried = memory.lease(now);
         if let Some(learnt) = memory.learnt(now) {
             self.signals.requests.resume(&learnt);
+            self.signals.demand.resume(learnt.usual_rate, learnt.times.map(|[count, ..]| count));
             self.law.resume(&learnt);
         }
         if let Some(Lease { gate, since }) = self.carried {
@@ -147,18 +152,21 @@ impl Engine {
     pub fn step(&mut self, now: Duration, observation: &Observation) -> Output {
         let health = self.signals.observe(now, observation, self.decision.rate.is_some());
         let authority = self.authority(now);
+        let is_enforced = authority == Authority::Law && !self.service.dry_run;
         let situation = Situation {
             service: &self.service,
-            traffic: &self.signals.traffic,
-            readings: self.signals.readings(),
-            enforced: authority == Authority::Law && !self.service.dry_run,
+            signals: &self.signals,
+            is_enforced,
             eviction: self.eviction.terms(now),
         };
         let was_under_ceiling = !self.decision.is_engaged()
             && self.stance.gate == self.decision.gate
             && self.stance.gate != Gate::OPEN;
         self.decision = self.law.decide(now, &situation);
-        if was_under_ceiling && self.signals.traffic.refused > 0 {
+        if self.decision.wants_baseline {
+            self.signals.requests.rebase();
+        }
+        if was_under_ceiling && self.signals.demand.refused > 0 {
             self.capped_at = Some(now);
         }
         let mut output = self.enforce(now);
@@ -168,31 +176,32 @@ impl Engine {
         output.probes = self.signals.probes(now);
 
         let is_refusing = self.stance.shedding && !self.service.dry_run;
-        let news = self.vigil.step(now, &self.service, &self.signals, &self.decision, is_refusing);
+        let news = self.warnings.step(
+            now,
+            &self.service,
+            &self.signals,
+            &self.decision,
+            (is_enforced, is_refusing),
+        );
         output.events.extend(news.into_iter().map(Event::Warning));
         if let Some(evictable) = observation.evictable {
             self.eviction.take_count(evictable);
         }
         // An override promises that the tiers it keeps are served.
         let kept = self.overridden.filter(|it| now < it.until).map_or(Tier::P0, |it| it.keep);
-        // Closing cannot be undone, so it begins only in an overload. It then goes on until the strain ends.
-        let is_needed =
-            self.decision.overloaded || self.decision.strained && self.eviction.is_under_way();
-        let is_strained = is_needed && !self.paused && !self.signals.traffic.timed.is_stalled;
+        let is_strained = self.decision.is_strained
+            && !self.decision.is_draining
+            && !self.paused
+            && !self.signals.requests.backlog.is_stalled();
         output.evictions =
-            self.eviction.step(now, is_strained, self.signals.traffic.refused > 0, kept);
+            self.eviction.step(now, is_strained, self.signals.demand.refused > 0, kept);
         output
     }
 
     fn record(&mut self, now: Duration, observation: &Observation) -> Option<Event> {
-        self.headroom.step(
-            now,
-            &self.signals.traffic,
-            self.law.measured(),
-            self.decision.calm_peak,
-        );
+        self.headroom.step(now, &self.signals.demand, self.law.measured(), self.decision.calm_peak);
         let shedding = self.stance.shedding.then(|| {
-            let began = self.chronicle.open().map_or(now, |episode| episode.began);
+            let began = self.incidents.open().map_or(now, |episode| episode.began);
             let measured = self
                 .headroom
                 .read(now, true)
@@ -205,10 +214,12 @@ impl Engine {
                 capacity,
             }
         });
-        self.chronicle.step(now, observation, shedding).map(|turn| match turn {
-            Turn::Began(episode) => Event::Began(episode),
-            Turn::Ended(episode) => Event::Ended(episode),
-        })
+        self.incidents.step(now, (observation, self.service.unit()), shedding).map(
+            |turn| match turn {
+                Turn::Began(episode) => Event::Began(episode),
+                Turn::Ended(episode) => Event::Ended(episode),
+            },
+        )
     }
 
     /// Puts a pause or an override into effect, or renews its lease, without a new observation.
@@ -218,9 +229,8 @@ impl Engine {
         if self.carried.is_some() {
             return Output { is_engaged: true, ..Output::default() };
         }
-        let is_capped = self
-            .capped_at
-            .is_some_and(|at| now.saturating_sub(at).as_secs_f64() < SHEDDING_LINGERS);
+        let is_capped =
+            self.capped_at.is_some_and(|at| now.saturating_sub(at).as_secs_f64() < TREND_WINDOW);
         let stance = match (self.authority(now), self.overridden) {
             (Authority::Pause, _) => Stance::keeping(Tier::P3),
             (Authority::Override, Some(overridden)) => Stance::keeping(overridden.keep),
@@ -263,6 +273,11 @@ impl Engine {
         let authority = self.authority(now);
         Cause {
             authority,
+            rule: self
+                .decision
+                .rule
+                .or(self.capped_at.map(|_| Rule::Ceiling))
+                .filter(|_| authority == Authority::Law && self.stance.shedding),
             signal: deciding.and_then(|it| Some((it.signal.clone(), it.value.clone().ok()?))),
             admitting: self
                 .decision
@@ -283,12 +298,12 @@ impl Engine {
             headroom: self
                 .headroom
                 .read(now, self.stance.shedding && self.authority(now) == Authority::Law),
-            episode: self.chronicle.open().cloned(),
+            episode: self.incidents.open().cloned(),
             responses: self.signals.requests.responses,
             untimed_requests: self.signals.requests.untimed as u64,
             p0_overload: self.decision.p0_overload,
             signals: readings.map(|it| (it.signal.clone(), it.value.clone())).collect(),
-            warnings: [self.signals.warnings(), self.vigil.warnings().to_vec()].concat(),
+            warnings: [self.signals.warnings(), self.warnings.warnings().to_vec()].concat(),
             blind: self.signals.blindness(&self.service),
         }
     }

@@ -1,30 +1,40 @@
-//! From an observation, through the estimators, to a reading of each of a service's signals.
+//! From an observation, through the measurements, to a reading of each of a service's signals.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     Blindness, Event, Known, Observation, Unknown, Warning,
-    blind::Sight,
-    estimators::{
-        CpuMeter, Listeners, Probed, QueueMeter, RequestBook, Stage, StallMeter, Traffic, Turns,
+    coverage::Coverage,
+    measure::{
+        Backlog, Context, CpuMeter, Demand, InFlight, Listeners, Probed, QueueMeter, Stage,
+        StallMeter, Turns,
     },
     observation::{Census, Connection, Endpoint, Place, Resources},
-    reading::{Backlog, Evidence, Progress, Reading},
-    tuning::{OBSERVATION_LIFETIME, RUN_QUEUE_WEIGHT},
+    reading::Reading,
+    tuning::{BASELINE_WINDOW, BEATEN, HORIZON, LONGEST_AVERAGE, RATE_SAMPLE, Seconds, TICK},
 };
 use crate::config::{Service, Signal, SignalKind};
 
+/// After this long with no observation, the law's decision is void.
+const OBSERVATION_LIFETIME: Seconds = 1.0;
+
 #[derive(Default)]
 pub struct Signals {
-    pub traffic: Traffic,
-    pub requests: RequestBook,
+    pub demand: Demand,
+    /// What waits to be accepted or read.
+    pub unread: Backlog,
+    /// The share of the requests waiting in the server that it has yet to read.
+    pub unread_share: f64,
+    /// The first requests that wait for an answer, going by probes. It stands in for timed requests.
+    pub unanswered: Backlog,
+    pub requests: InFlight,
     pub turns: Turns,
     listeners: Listeners,
     stuck: Vec<Endpoint>,
-    sight: Sight,
+    coverage: Coverage,
     queue: QueueMeter,
     probed: Probed,
-    cpu: CpuMeter,
+    pub cpu: CpuMeter,
     memory_stall: StallMeter,
     cpu_stall: StallMeter,
     io_stall: StallMeter,
@@ -33,7 +43,7 @@ pub struct Signals {
     reports: BTreeMap<String, (Known<f64>, Duration)>,
     readings: Vec<Reading>,
     observed_at: Option<Duration>,
-    is_held: bool,
+    max_wait: Option<Duration>,
 }
 
 fn fault(reading: &Reading) -> Option<&std::sync::Arc<str>> {
@@ -51,9 +61,10 @@ impl Signals {
         let carried = |signal: &Signal| {
             let earlier = self.readings.iter().find(|reading| reading.signal.kind == signal.kind);
             let value = earlier.map_or(Err(Unknown::Pending), |reading| reading.value.clone());
-            Reading { signal: signal.clone(), value, evidence: Evidence::Level }
+            Reading { signal: signal.clone(), value }
         };
         self.readings = service.signals.iter().map(carried).collect();
+        self.max_wait = service.max_wait;
     }
 
     pub fn report(&mut self, name: &str, value: Known<f64>, expires: Duration) {
@@ -73,25 +84,36 @@ impl Signals {
         self.probed.due(now)
     }
 
-    /// Reads every signal anew, and returns the news of their health. `is_held` says that the
-    /// law is engaged.
+    /// Reads every signal anew, and returns the news of their health.
     pub fn observe(
         &mut self,
         now: Duration,
         observation: &Observation,
-        is_held: bool,
+        is_engaged: bool,
     ) -> Vec<Event> {
-        (self.observed_at, self.is_held) = (Some(now), is_held);
-        self.requests.observe(now, &observation.requests, is_held);
-        self.estimate(now, observation);
+        let elapsed = self.observed_at.replace(now).map_or(TICK, |then| now.saturating_sub(then));
+        let elapsed = elapsed.as_secs_f64().max(1e-6);
+        let context = Context {
+            max_wait: self.max_wait,
+            is_engaged,
+            is_exhausted: self.is_exhausted(&SignalKind::Cpu),
+            is_surging: self.demand.surging(),
+        };
+        self.requests.observe(now.as_secs_f64(), elapsed, &observation.requests, context);
+        self.estimate(now, elapsed, observation);
+        // Demand that has long done no harm becomes the usual.
+        let is_troubled =
+            |backlog: &Backlog| (HORIZON..BASELINE_WINDOW).contains(&backlog.standing_for);
+        let is_late = is_troubled(&self.unread)
+            || self.requests.is_late() && self.requests.backlog.standing_for < BASELINE_WINDOW;
+        if !is_engaged && !(is_late && self.demand.surging().contains(&true)) {
+            self.demand.learn();
+        }
         let (mut events, were_all_unknown) = (Vec::new(), self.are_all_unknown());
         let mut readings = std::mem::take(&mut self.readings);
         for reading in &mut readings {
             let was_faulty = fault(reading).is_some();
-            (reading.value, reading.evidence) = match self.read(now, &reading.signal) {
-                Ok((value, evidence)) => (Ok(value), evidence),
-                Err(why) => (Err(why), Evidence::Level),
-            };
+            reading.value = self.read(now, &reading.signal);
             let kind = || reading.signal.kind.clone();
             events.extend(match (was_faulty, fault(reading)) {
                 (false, Some(why)) => Some(Event::SignalLost(kind(), why.clone())),
@@ -126,7 +148,7 @@ impl Signals {
     }
 
     pub fn blindness(&self, service: &Service) -> Option<Blindness> {
-        self.sight.blindness(service, &self.readings, &self.requests)
+        self.coverage.blindness(service, &self.readings, &self.requests)
     }
 
     /// The endpoints that are not stuck.
@@ -139,14 +161,22 @@ impl Signals {
         endpoints.as_ref().map(|_| working).map_err(Clone::clone)
     }
 
-    fn estimate(&mut self, now: Duration, observation: &Observation) {
+    fn estimate(&mut self, now: Duration, elapsed: Seconds, observation: &Observation) {
         let endpoints = observation.endpoints.as_ref().map(|all| self.working(now, all));
         let listed = endpoints.as_ref().and_then(|it| it.as_deref().ok()).unwrap_or(&[]);
         let is_overflowing = self.queue.is_overflowing(listed);
-        let timed = self.turns.account(now, observation.turns, self.requests.timed());
-        self.traffic.observe(now, &observation.counters, timed, is_overflowing);
-        self.sight.observe(&self.traffic, observation.proxy_connections);
-        self.queue.note_arrivals(now, &self.traffic);
+        let timed = (self.requests.later, self.requests.sampling_weight());
+        let on_open = self.turns.account((now, elapsed), observation.turns, timed);
+        let window = self.requests.backlog.averaging_time().min(LONGEST_AVERAGE);
+        self.demand.observe(
+            (now, elapsed, window),
+            &observation.counters,
+            (on_open, self.requests.costs()),
+            is_overflowing,
+        );
+        self.cpu.used = 0.0;
+        self.coverage.observe(&self.demand, observation.proxy_connections);
+        self.queue.note_arrivals(now, &self.demand);
         if let Some(endpoints) = &endpoints {
             self.queue.observe(now, endpoints);
         }
@@ -162,78 +192,73 @@ impl Signals {
             self.take_census(census.clone());
         }
         if self.queue.reading().is_ok() {
-            self.probed.add_new(&observation.handshakes, self.traffic.work.connected);
+            self.probed.add_new(&observation.handshakes, self.demand.connected);
             self.probed.update(now, &observation.probed);
         } else {
             self.probed = Probed::default();
         }
+        let (queue, joined) = (self.queue.reading().unwrap_or_default(), self.demand.connected);
+        let [unread, unanswered] =
+            [Stage::Unread, Stage::Unanswered].map(|stage| self.probed.waiting(now, stage).0);
+        let timed = &self.requests.backlog;
+        self.unread_share = (queue.len + unread) / timed.queued().max(1.0);
+        // Timed requests are counted exactly, where probes only give an estimate.
+        let unread = (unread - BEATEN * self.requests.outstanding()).max(0.0);
+        self.unread.room = queue.room.filter(|_| queue.len >= unread).map(|room| room + unread);
+        self.unread.is_held_up = timed.is_stalled()
+            || timed.queued() > 2.0 * timed.growth + RATE_SAMPLE * timed.request_weight;
+        self.unread.request_weight = timed.request_weight / self.requests.sampling_weight();
+        self.unread.record_len(queue.len + unread, joined, elapsed);
+        self.unanswered.record_len(unanswered, joined, elapsed);
     }
 
     fn take_census(&mut self, mut census: Census) {
         if let (Some(Ok(new)), Some(Ok(old))) =
             (&mut census.runnable_per_cpu, &self.census.runnable_per_cpu)
         {
-            *new = old + RUN_QUEUE_WEIGHT * (*new - old);
+            // One look at the run queue is chance.
+            *new = new.midpoint(*old);
         }
         self.census = census;
     }
 
-    /// Clients that give up before they are even accepted show a stall, and no collapse.
-    fn line(&self) -> Known<(f64, Backlog, Progress)> {
-        let (slowdown, line, mut progress) = self.requests.slowdown()?;
-        if self.queue.reading().is_ok_and(|it| 2.0 * it.wait.as_secs_f64() > progress.wait) {
-            progress.abandoned = 0.0;
-        }
-        Ok((slowdown, line, progress))
+    /// Whether this signal is of a resource that the service has used up.
+    pub fn is_exhausted(&self, kind: &SignalKind) -> bool {
+        self.readings.iter().filter(|it| it.signal.kind == *kind).any(|it| match kind {
+            SignalKind::Cpu => self.cpu.is_exhausted_by_service(it.signal.limit),
+            SignalKind::MemoryStall => it.pressure() >= Some(1.0),
+            _ => false,
+        })
     }
 
-    fn read(&self, now: Duration, signal: &Signal) -> Known<(f64, Evidence)> {
-        let resource = |value, mut exhausted: bool| {
-            let (unanswered, wait) = if self.requests.sees_requests() {
-                exhausted &= self.is_held || self.requests.is_slowed();
-                self.requests.unanswered(self.is_held)
-            } else {
-                let (unanswered, wait) = self.probed.waiting(now, Stage::Unanswered);
-                (unanswered, wait.as_secs_f64())
-            };
-            (value, Evidence::Resource { exhausted, unanswered, wait })
-        };
-        let level = |value| (value, Evidence::Level);
+    fn read(&self, now: Duration, signal: &Signal) -> Known<f64> {
         let counted = |count: &Option<Known<f64>>| count.clone().unwrap_or(Err(Unknown::Pending));
-        Ok(match &signal.kind {
-            SignalKind::Queue => self.probed.add_unread(now, self.queue.reading()?),
-            SignalKind::QueueDepth => {
-                let queue = self.queue.reading()?;
-                (queue.depth, Evidence::Depth(queue.backlog, queue.wait.as_secs_f64()))
+        match &signal.kind {
+            SignalKind::Queue => {
+                let (_, unread) = self.probed.waiting(now, Stage::Unread);
+                Ok(self.queue.reading()?.wait.max(unread).as_secs_f64())
             }
-            SignalKind::Slowdown => {
-                let (slowdown, line, progress) = self.line()?;
-                (slowdown, Evidence::Line(line, progress))
-            }
+            SignalKind::QueueDepth => Ok(self.queue.reading()?.depth),
+            SignalKind::Slowdown => self.requests.slowdown(),
             SignalKind::Latency { percentile } => {
-                let (_, line, progress) = self.line()?;
-                (self.requests.latency(*percentile), Evidence::Latency(line, progress))
+                self.requests.state().map(|()| self.requests.latency(*percentile))
             }
-            SignalKind::Cpu => {
-                resource(self.cpu.share()?, self.cpu.is_exhausted_by_service(signal.limit))
-            }
-            SignalKind::MemoryStall => {
-                self.memory_stall.share().map(|share| resource(share, share >= signal.limit))?
-            }
+            SignalKind::Cpu => self.cpu.share(),
+            SignalKind::MemoryStall => self.memory_stall.share(),
             // Host-wide, one throttled cgroup reads as a stall although the CPUs are idle.
             SignalKind::CpuStall if self.cpu_stall.is_host_wide() => {
-                level(self.cpu_stall.share()?.min(self.cpu.share()?))
+                Ok(self.cpu_stall.share()?.min(self.cpu.share()?))
             }
-            SignalKind::CpuStall => level(self.cpu_stall.share()?),
-            SignalKind::IoStall => level(self.io_stall.share()?),
-            SignalKind::InFlight => level(counted(&self.census.connections)?),
-            SignalKind::RunQueue => level(counted(&self.census.runnable_per_cpu)?),
-            SignalKind::Threads => level(counted(&self.census.threads)?),
+            SignalKind::CpuStall => self.cpu_stall.share(),
+            SignalKind::IoStall => self.io_stall.share(),
+            SignalKind::InFlight => counted(&self.census.connections),
+            SignalKind::RunQueue => counted(&self.census.runnable_per_cpu),
+            SignalKind::Threads => counted(&self.census.threads),
             SignalKind::App(name) => match self.reports.get(name) {
-                Some((value, expires)) if now < *expires => level(value.clone()?),
-                Some(_) => Err("the last report has expired")?,
-                None => Err("nothing has been reported with `shedder report`")?,
+                Some((value, expires)) if now < *expires => value.clone(),
+                Some(_) => Err("the last report has expired".into()),
+                None => Err("nothing has been reported with `shedder report`".into()),
             },
-        })
+        }
     }
 }

@@ -42,10 +42,17 @@ impl fmt::Display for Blindness {
 
 /// Why refusing did not help.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Futility {
+pub enum ReleaseReason {
     Stalled,
     NoFaster,
-    OpenConnections,
+}
+
+/// Why nothing is refused, although requests of P0 or P1 fail.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Inaction {
+    NotEnforced,
+    Unproven,
+    NoSurge,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +61,8 @@ pub enum Warning {
     AllUnknown,
     P0Overload,
     Unrelieved,
-    LetGo(Futility),
+    Failing(Inaction),
+    LetGo(ReleaseReason),
     Stalled,
     LatencyOutOfReach,
     /// A listener, by where it listens, and the inode of its socket if others do so too.
@@ -80,14 +88,20 @@ impl fmt::Display for Warning {
             Self::Stalled => {
                 "requests wait and none is answered; that is a stall and no overload, so nothing is refused"
             }
-            Self::LetGo(Futility::Stalled) => {
+            Self::LetGo(ReleaseReason::Stalled) => {
                 "stopped shedding, since the server answers nothing however little is admitted; look at the server and what it waits for"
             }
-            Self::LetGo(Futility::NoFaster) => {
+            Self::LetGo(ReleaseReason::NoFaster) => {
                 "stopped shedding, since it did not shorten the wait; look for load that does not come through the protected ports"
             }
-            Self::LetGo(Futility::OpenConnections) => {
-                "stopped shedding, since the load comes over connections that are already open; set `shed = \"requests\"`"
+            Self::Failing(Inaction::NotEnforced) => {
+                "requests of P0 or P1 fail or are late, and a dry run, a pause or an override keeps the law from acting; end that to shed"
+            }
+            Self::Failing(Inaction::Unproven) => {
+                "requests of P0 or P1 fail or are late while demand is up, but they do not behave as a queue; try `shedder override` to see if refusing helps"
+            }
+            Self::Failing(Inaction::NoSurge) => {
+                "requests of P0 or P1 fail or are late, with no rise in demand and no queue that refusing would shorten; look at the server and what it depends on"
             }
             Self::LatencyOutOfReach => {
                 "latency is over its limit although requests do not queue, so shedding would not meet it; raise the limit, or lower `percentile` below the share of long polls"
@@ -97,10 +111,10 @@ impl fmt::Display for Warning {
                 "P0 alone is more than the service can take, and P0 is never shed; add capacity or a quota"
             }
             Self::Unrelieved => {
-                "shedding is not lowering pressure; if the load comes over connections that are already open, set `shed = \"requests\"` or `evict`"
+                "shedding is not relieving the service; look at the server and what it depends on, and for load that does not come through the protected ports"
             }
             Self::OpenConnections => {
-                "requests wait, and most come over connections that are already open, which refusing new ones does not touch; set `shed = \"requests\"`"
+                "requests wait, and most come over connections that are already open, which refusing new ones does not touch; set `shed = \"requests\"` or `evict`"
             }
             Self::HeldChannels => {
                 "requests share connections, as in HTTP/2, so holding one dams up many that then come at once; set `action = \"reset\"`"

@@ -56,6 +56,7 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
         ];
         let needed: u64 = needs.iter().filter(|(needed, _)| *needed).map(|(_, bit)| bit).sum();
         features |= needed;
+        let needed = needed | (u64::from(service.shed == Shed::Auto) * Settings::AUTO_TURNS);
         for port in service.ports.iter().filter(|spec| spec.is_tcp()).flat_map(|spec| spec.bounds())
         {
             rules.features[usize::from(port)] |= needed as u8;

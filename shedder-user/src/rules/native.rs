@@ -25,6 +25,8 @@ use super::Compiled;
 pub struct NativeMaps {
     now: Nanos,
     settings: Settings,
+    /// Until when a request that a gate has held may still come again.
+    turns_until: Nanos,
     rules: Box<Rules>,
     gates: [Gate; MAX_SERVICES],
     shared: Vec<Shared>,
@@ -55,6 +57,7 @@ impl NativeMaps {
         Self {
             now: 0,
             settings: Settings { features, tick_ns: 0, zero: 0, keys },
+            turns_until: 0,
             rules,
             gates: [Gate::zeroed(); MAX_SERVICES],
             shared: zeroed_vec(MAX_SERVICES),
@@ -84,6 +87,7 @@ impl NativeMaps {
 
     pub fn set_gate(&mut self, service: ServiceId, keep: Tier, meter: Meter) {
         self.gates[service.index()] = Gate::leased(self.now, keep, meter);
+        self.turns_until = self.turns_until.max(meter.turns_until(self.now));
     }
 
     /// Leases every service at `keep`, as an override does.
@@ -116,6 +120,10 @@ impl Maps for NativeMaps {
 
     fn settings(&self) -> Option<&Settings> {
         Some(&self.settings)
+    }
+
+    fn passing_features(&self) -> u64 {
+        u64::from(self.now < self.turns_until) * Settings::AUTO_TURNS
     }
 
     fn rules(&self) -> Option<&Rules> {

@@ -86,6 +86,10 @@ impl Tracker for Run<'_> {
         Some(&self.maps.settings()?.keys)
     }
 
+    fn passing_features(&self) -> u64 {
+        self.maps.passing_features()
+    }
+
     fn rules(&self) -> Option<&Rules> {
         self.maps.rules()
     }

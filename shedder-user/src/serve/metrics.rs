@@ -123,17 +123,17 @@ impl Snapshot {
         let replies = self.split_by("outcome", |ServiceStatus { replies, .. }| {
             named(&[("reset", replies.reset), ("http-503", replies.http_503), ("dropped", replies.dropped), ("failed", replies.failed)])
         });
-        let of_requests = |count: fn(&TierStatus) -> u64| self.split_by("tier", |service| {
-            let tiers = service.tiers.iter().filter(|_| service.sheds_requests());
+        let of_requests = |applies: fn(&ServiceStatus) -> bool, count: fn(&TierStatus) -> u64| self.split_by("tier", |service| {
+            let tiers = service.tiers.iter().filter(|_| applies(service));
             tiers.map(|tier| (tier.tier.to_string(), count(tier) as f64)).collect::<Vec<_>>()
         });
         vec![
             ("admitted", "Connection attempts admitted", self.per_tier(|tier| tier.admitted)),
             ("shed", "Connection attempts refused", self.per_tier(|tier| tier.shed)),
             ("would_shed", "Connection attempts admitted only because of dry-run", self.per_tier(|tier| tier.would_shed)),
-            ("requests_admitted", "Requests admitted, at once or after being held", of_requests(|tier| tier.requests_admitted)),
-            ("requests_shed", "Requests on open connections that were held, reset or given a 503", of_requests(|tier| tier.requests_shed)),
-            ("requests_would_shed", "Requests admitted only because of dry-run", of_requests(|tier| tier.requests_would_shed)),
+            ("requests_admitted", "Requests admitted, at once or after being held", of_requests(ServiceStatus::sheds_requests, |tier| tier.requests_admitted)),
+            ("requests_shed", "Requests on open connections that were held, reset or given a 503", of_requests(ServiceStatus::may_shed_requests, |tier| tier.requests_shed)),
+            ("requests_would_shed", "Requests admitted only because of dry-run", of_requests(ServiceStatus::may_shed_requests, |tier| tier.requests_would_shed)),
             ("untimed_requests", "Requests that could not be timed", self.per_service(|service| Some(service.untimed_requests as f64))),
             ("untracked_segments", "Segments passed because their connection is not tracked", self.per_service(|service| service.sheds_requests().then_some(service.untracked as f64))),
             ("retries", "Attempts that were retransmissions of a refused one", self.per_tier(|tier| tier.retries)),
@@ -161,11 +161,12 @@ impl Snapshot {
         let attached = status.interfaces.iter().map(|interface| (vec![("interface", interface.name.clone())], interface.attached.into()));
         let causes = status.leaves().map(|leaf| {
             let (by, signal) = (leaf.status.decided_by.clone(), leaf.status.deciding_signal.clone().unwrap_or_default());
-            ([labels_of(leaf), vec![("by", by), ("signal", signal)]].concat(), 1.0)
+            let rule = leaf.status.rule.clone().unwrap_or_default();
+            ([labels_of(leaf), vec![("by", by), ("rule", rule), ("signal", signal)]].concat(), 1.0)
         });
         let replicas = status.services.iter().filter_map(|it| Some((vec![("service", it.name.clone())], it.replicas.as_ref()?.len() as f64)));
         vec![
-            ("cause", "Who decides the keep-tier, and the signal that the law goes by", causes.collect()),
+            ("cause", "Who decides the keep-tier, and the rule and the signal that the law goes by", causes.collect()),
             ("shedding", "Whether anything is being refused, or in dry-run would be", flag(|service| service.shedding)),
             ("keep_tier", "The lowest tier still admitted: 3 is every tier, 0 only P0", self.per_service(|service| Some(service.keep_tier.into()))),
             ("pressure", "The signals combined, where 1 is at the limit; absent when all are unknown", self.per_service(|service| service.pressure)),

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, fmt::Write, net::Ipv4Addr, sync::Arc, time::Duration};
 
 use shedder::{
-    config::{Shed, Source},
+    config::Source,
     engine::{
         Engine, EvictionOrder, Observation, Output, QUICK_TICK, TICK,
         observation::{self, CpuTotals, Endpoint, Place, Resources, Stalls, Summed},
@@ -119,8 +119,7 @@ impl Simulation<'_> {
         let (requests, maps) = (daemon.conversations.take(SERVICE), &daemon.kernel.maps);
         let observation = Observation {
             counters: maps.counters(SERVICE),
-            turns: (daemon.engine.service().unit() == Shed::Requests)
-                .then(|| maps.turn_counters(SERVICE)),
+            turns: daemon.engine.service().has_turns().then(|| maps.turn_counters(SERVICE)),
             endpoints: Some(Ok(self.endpoints())),
             requests: Some(if self.workload.network.is_timed {
                 Ok(requests)

@@ -51,6 +51,11 @@ impl Tracker for SkbTracker {
     }
 
     #[inline(always)]
+    fn passing_features(&self) -> u64 {
+        maps::passing_features()
+    }
+
+    #[inline(always)]
     fn rules(&self) -> Option<&Rules> {
         maps::rules()
     }

@@ -15,7 +15,7 @@ use crate::{
     daemon::{evict::Evictor, pace::Pace, plan::Slot},
     datapath::OpenTiers,
     discovery::{Locator, ServiceScope, SocketTables},
-    engine::{EvictionOrder, Known, Unknown, tuning::EVICTION_ROUND},
+    engine::{EVICTION_ROUND, EvictionOrder, Known, Unknown},
     observe::{CensusSubject, CensusTaker, Finding, take_censuses},
     procfs::Roots,
 };

@@ -18,7 +18,6 @@ use super::{
 };
 use crate::{
     clock,
-    config::Shed,
     daemon::{
         evict::Closed,
         plan::{Plan, Slot},
@@ -136,8 +135,7 @@ impl Observer {
             if !state.quiet.is_due(now, count) {
                 continue;
             }
-            let turns =
-                (slot.service.unit() == Shed::Requests).then(|| self.counters.turns(slot.id));
+            let turns = slot.service.has_turns().then(|| self.counters.turns(slot.id));
             let (counters, turns) =
                 match self.counters.service(slot.id).and_then(|it| Ok((it, turns.transpose()?))) {
                     Ok(both) => both,

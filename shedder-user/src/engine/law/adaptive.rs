@@ -1,4 +1,4 @@
-//! The adaptive law: a regulator for each signal, and the lowest of their rates spent from P0 down.
+//! The adaptive law: the lowest rate that any regulator allows, spent from P0 down.
 
 use std::time::Duration;
 
@@ -6,58 +6,62 @@ use shedder_common::Tier;
 
 use super::{
     ceiling::{Ceiling, Measured},
+    cut::Cut,
     decision::{Decision, Situation},
-    hold::{Allowance, Hold},
-    loops::Loop,
+    level::Level,
+    limiter::{Allowance, Limiter},
     meter,
-    strain::{Aim, Strain},
+    regulator::{Context, Regulator, State},
+    subject::Subject,
 };
 use crate::{
-    config::{Combine, Rate, SignalKind},
-    engine::{
-        Gate,
-        estimators::fade,
-        headroom::is_beaten,
-        memory::Learnt,
-        reading::{Backlog, Reading},
-        tuning::*,
-    },
+    config::{Combine, Rate, Shed, SignalKind},
+    engine::{Gate, Rule, memory::Learnt, reading::Reading, tuning::*},
 };
+
+/// The word of one engaged regulator.
+struct Ruling {
+    allowance: Allowance,
+    rule: Rule,
+    signal: Option<SignalKind>,
+    measured: Option<PerSecond>,
+}
 
 pub struct Adaptive {
     clock_step: Seconds,
-    loops: Vec<Loop>,
+    /// For the backlogs in the kernel and in the server.
+    regulators: [Regulator; 2],
+    /// By signal, or `None` for the weighted mean.
+    levels: Vec<(Option<SignalKind>, Level)>,
     ceiling: Ceiling,
     keep: Tier,
-    /// A fading mean of each tier's load with the higher ones', which a lull does not end at once.
-    recent_load: [PerSecond; 4],
-    refused_at: Option<Duration>,
-    /// The loop that sets the rate, by its [`Loop::key`], and the throughput that it holds to.
-    held: Option<(u64, PerSecond)>,
-    /// For how long that has been a predecessor's.
+    /// For each tier, what it and those above ask. For P2 and P3 it falls slowly, or a lull would open the gate.
+    peak: [PerSecond; 4],
+    /// For how long nothing has been refused.
+    quiet_for: Seconds,
+    /// With `shed = "auto"`: for how long refused tiers have gone on asking over open connections.
+    bypassed_for: Seconds,
+    /// The capacity that is being held to, which is a predecessor's for the first moments.
+    held: Option<PerSecond>,
     inherited_for: Option<Seconds>,
     /// For how long demand has been far above what is proven.
-    seconds_alert: Seconds,
-    /// The highest throughput of late while no spike could have been misread.
-    calm_peak: PerSecond,
-    /// Earlier requests may have been cheaper. That is doubt enough to drop the ceiling, but not the headroom.
-    peak_since_measured: PerSecond,
+    alert_for: Seconds,
 }
 
 impl Adaptive {
     pub fn new(clock_step: Duration) -> Self {
         Self {
             clock_step: clock_step.as_secs_f64(),
-            loops: Vec::new(),
+            regulators: Default::default(),
+            levels: Vec::new(),
             ceiling: Ceiling::default(),
             keep: Tier::P3,
-            recent_load: [0.0; 4],
-            refused_at: None,
+            peak: [0.0; 4],
+            quiet_for: f64::MAX,
+            bypassed_for: 0.0,
             held: None,
             inherited_for: None,
-            seconds_alert: 0.0,
-            calm_peak: 0.0,
-            peak_since_measured: 0.0,
+            alert_for: 0.0,
         }
     }
 
@@ -66,7 +70,8 @@ impl Adaptive {
     }
 
     pub(in crate::engine) fn remember(&self, learnt: &mut Learnt) {
-        (learnt.held_signal, learnt.held_throughput) = self.held.unwrap_or_default();
+        (learnt.is_engaged, learnt.held_capacity) =
+            (self.held.is_some().into(), self.held.unwrap_or(0.0));
         if let Some(Measured { capacity, age, response_time }) = self.ceiling.measured {
             (learnt.capacity, learnt.capacity_age) = (capacity, age);
             learnt.response_time = response_time;
@@ -77,156 +82,155 @@ impl Adaptive {
         let Learnt { capacity, capacity_age: age, response_time, .. } = *learnt;
         self.ceiling.measured =
             (capacity > 0.0).then_some(Measured { capacity, age, response_time });
-        self.held =
-            (learnt.held_signal != 0).then_some((learnt.held_signal, learnt.held_throughput));
+        self.held = (learnt.is_engaged != 0).then_some(learnt.held_capacity);
         self.inherited_for = self.held.map(|_| 0.0);
     }
 
-    pub fn decide(&mut self, now: Duration, situation: &Situation) -> Decision {
-        let (traffic, open) = (situation.traffic, Decision::open(situation, Reading::pressure));
-        let (demand, load) = (traffic.demand(), traffic.load());
-        for (recent, load) in self.recent_load.iter_mut().zip(load) {
-            *recent += fade(traffic.elapsed, LULL_MEMORY) * (load - *recent);
+    pub fn decide(&mut self, situation: &Situation) -> Decision {
+        let demand = &situation.signals.demand;
+        let mut decision = Decision::open(situation, Reading::pressure);
+        let rulings = self.regulate(situation, &mut decision);
+        self.quiet_for = if demand.refused > 0 { 0.0 } else { self.quiet_for + demand.elapsed };
+        let lowest = |of: &dyn Fn(&Allowance) -> f64| {
+            rulings.iter().map(|it| of(&it.allowance)).fold(f64::MAX, f64::min)
+        };
+        let assured = std::array::from_fn(|tier| lowest(&|it| it.assured[tier]));
+        let tightest =
+            rulings.into_iter().min_by(|a, b| a.allowance.rate.total_cmp(&b.allowance.rate));
+        if self.inherited_for.is_none() {
+            self.held = tightest.as_ref().map(|it| it.allowance.capacity);
         }
-        let tightest = self.regulate(situation, &open);
-        let regulators = || self.loops.iter().map(|control| &control.regulator);
-        let open = Decision {
-            strained: regulators().any(|regulator| regulator.is_strained()),
-            overloaded: regulators().any(|regulator| regulator.is_overloaded),
-            draining: regulators().any(|it| it.is_strained() && it.is_draining()),
-            stalled: regulators().any(|regulator| regulator.detector.is_stalled(traffic)),
-            futility: regulators().find_map(|regulator| regulator.futility),
-            is_provisional: self.inherited_for.is_some(),
-            ..open
+        let Some(Ruling { allowance, rule, signal, measured }) = tightest else {
+            return self.under_ceiling(situation, decision);
         };
-        let Some((deciding, allowance)) = tightest else {
-            (self.keep, self.refused_at) = (Tier::P3, None);
-            return self.under_ceiling(situation, open);
+        if let Some(capacity) = measured
+            .filter(|it| situation.is_enforced && rule != Rule::Backlog && *it >= demand.usual())
+        {
+            self.ceiling.note_capacity(capacity, situation.signals.requests.response_time());
+        }
+        let ungated = demand.ungated()[3];
+        let rate = (allowance.rate - ungated).max(0.0);
+        let gate = self.spend(rate, assured, situation);
+        Decision {
+            gate,
+            shedding: self.keep < Tier::P3 || self.quiet_for < TREND_WINDOW,
+            deciding: signal,
+            rule: Some(rule),
+            rate: Some(Rate(rate / demand.mean_cost())),
+            capacity: Some(Rate((allowance.capacity - ungated).max(0.0) / demand.mean_cost())),
+            p0_overload: self.keep == Tier::P0
+                && demand.load()[0] > allowance.capacity
+                && !decision.is_stalled,
+            released: None,
+            ..decision
+        }
+    }
+
+    /// Steps every regulator, and notes in `decision` what they have found.
+    fn regulate(&mut self, situation: &Situation, decision: &mut Decision) -> Vec<Ruling> {
+        let (demand, is_weighted) =
+            (&situation.signals.demand, situation.service.combine == Combine::Weighted);
+        // The old gate stands until demand is known.
+        self.inherited_for = self.inherited_for.map(|it| it + demand.elapsed);
+        let inherited = self.inherited_for.take_if(|it| *it > HORIZON).and(self.held);
+        let inherited = inherited.map(|capacity| Limiter::new(capacity, HORIZON));
+        decision.is_provisional = self.inherited_for.is_some();
+
+        let capacity = self.ceiling.capacity(situation);
+        let context = Context { demand, capacity, is_enforced: situation.is_enforced };
+        let subjects = [Subject::in_kernel(situation), Subject::in_server(situation)];
+        let mut rulings = Vec::new();
+        for (regulator, subject) in self.regulators.iter_mut().zip(subjects) {
+            // One whose signals are unknown lets go.
+            let Some(subject) = subject.filter(|_| !is_weighted) else {
+                *regulator = Regulator::default();
+                continue;
+            };
+            if let Some(limiter) = inherited {
+                regulator.state = State::Limiting(Cut::new(Rule::Surge, limiter));
+            }
+            let allowance = regulator.step(&subject, context);
+            decision.wants_baseline |= regulator.wants_baseline && !subject.is_in_kernel;
+            self.ceiling.measured.take_if(|_| regulator.wants_baseline);
+            decision.is_stalled |= subject.backlog.is_stalled();
+            if let State::Released(reason, _) = regulator.state {
+                decision.released = Some(reason);
+            }
+            if let Some((allowance, cut)) = allowance.zip(regulator.cut()) {
+                decision.is_strained |= cut.strained_for > TREND_WINDOW;
+                decision.is_draining |= subject.backlog.window(TREND_WINDOW).whole.excess()
+                    < -ALIKE_SHARE * subject.backlog.throughput();
+                let signal = Some(subject.signal.signal.kind.clone());
+                rulings.push(Ruling {
+                    allowance,
+                    rule: cut.rule,
+                    signal,
+                    measured: cut.limiter.measured(),
+                });
+            }
+        }
+
+        let pressures: Vec<_> = match is_weighted {
+            true => decision.pressure.map(|pressure| (None, pressure)).into_iter().collect(),
+            false => (situation.signals.readings().iter().filter(|it| it.signal.kind.is_level()))
+                .filter_map(|it| Some((Some(it.signal.kind.clone()), it.pressure()?)))
+                .collect(),
         };
-        let ungated = |tier: Tier| load[tier.index()] - demand[tier.index()];
-        let in_all = allowance.capacity + ungated(Tier::P3);
-        // What such a tier gave up would only go to lower ones' open connections.
-        let is_blameless = |tier: Tier| {
-            load[tier.index()] < FITTING_DEMAND * in_all
-                && 2.0 * (ungated(Tier::P3) - ungated(tier)) > in_all
-        };
-        // What a lull has dammed up comes at once, so a tier stays metered for a moment after it fits.
-        let fits = |tier: &Tier| {
-            allowance.fits(load[tier.index()].max(self.recent_load[tier.index()]))
-                || is_blameless(*tier)
-        };
-        let assured =
-            Tier::ALL.into_iter().rfind(fits).unwrap_or(Tier::P0).max(situation.eviction.shield);
-        // A tier stays until the higher ones clearly take the whole rate; till then the bucket decides.
-        let has_surplus = |tier: &Tier| {
-            let margin = if *tier <= self.keep { KEEP_MARGIN } else { 1.0 };
-            allowance.rate >= LEAST_RATE && demand[tier.index() - 1] < margin * allowance.rate
-        };
+        let mut earlier = std::mem::take(&mut self.levels);
+        for (kind, pressure) in pressures {
+            let mut level = earlier.extract_if(.., |it| it.0 == kind).next().unwrap_or_default().1;
+            level.limiter = inherited.or(level.limiter);
+            if let Some(allowance) = level.step(pressure, demand) {
+                decision.is_strained |= level.is_strained();
+                let signal = kind.clone().or(decision.deciding.clone());
+                let measured = level.limiter.and_then(|it| it.measured());
+                rulings.push(Ruling { allowance, rule: Rule::Limit, signal, measured });
+            }
+            self.levels.push((kind, level));
+        }
+        rulings
+    }
+
+    /// P0 always gets in, and so does a tier that fits. The rest share what is left, the higher first.
+    fn spend(&mut self, rate: PerSecond, assured: [PerSecond; 4], situation: &Situation) -> Gate {
+        let (service, demand) = (situation.service, &situation.signals.demand);
+        let (gated, ungated) = (demand.gated(), demand.ungated());
+        let kept = [0.0, 0.0, 1.0, 1.0].map(|it| it * (-demand.elapsed / HORIZON).exp());
+        self.peak = std::array::from_fn(|tier| {
+            (gated[tier] + ungated[tier]).max(kept[tier] * self.peak[tier])
+        });
+        let fits = |tier: &Tier| self.peak[tier.index()] < assured[tier.index()];
+        let assured = Tier::ALL.into_iter().take_while(fits).last().unwrap_or(Tier::P0);
+        let has_surplus = |tier: &Tier| gated[tier.index() - 1] + LEAST_RATE < rate;
         self.keep =
             Tier::ALL[1..].iter().copied().rfind(has_surplus).unwrap_or(Tier::P0).max(assured);
-        if traffic.refused > 0 {
-            self.refused_at = Some(now);
+        let mut meter = meter::rationing(rate, (assured, self.keep), situation, self.clock_step);
+
+        if ungated[3] - ungated[self.keep.index()] >= LEAST_RATE {
+            self.bypassed_for += demand.elapsed;
         }
-        Decision {
-            gate: Gate {
-                keep: self.keep,
-                meter: meter::rationing(
-                    allowance.rate,
-                    (assured, self.keep),
-                    allowance.fits(load[self.keep.index()]),
-                    situation,
-                    self.clock_step,
-                ),
-            },
-            shedding: self.keep < Tier::P3
-                || self.refused_at.is_some_and(|at| (now - at).as_secs_f64() < SHEDDING_LINGERS),
-            deciding,
-            rate: Some(Rate(allowance.rate / traffic.mean_cost())),
-            capacity: Some(Rate(allowance.capacity / traffic.mean_cost())),
-            p0_overload: open.strained && load[0] > in_all.max(LEAST_RATE),
-            futility: None,
-            ..open
+        if service.shed == Shed::Auto && self.bypassed_for > HOLD_DELAY {
+            meter.max_hold_millis = service.max_hold.as_millis() as u16;
         }
+        Gate { keep: self.keep, meter }
     }
 
     fn under_ceiling(&mut self, situation: &Situation, open: Decision) -> Decision {
-        let queue = situation.readings.iter().find_map(Reading::queue);
-        let has_queue = queue.is_some_and(|queue| queue.counted && queue.len >= 1.0);
-        let throughputs = || self.loops.iter().map(|it| it.regulator.detector.in_all);
-        let proven = throughputs().map(|it| it.proven).fold(0.0, f64::max);
-        let traffic = situation.traffic;
-        let has_leapt = proven > 0.0 && traffic.load()[3] > SPIKE * proven;
-        let change = if has_leapt { traffic.elapsed } else { -ALERT_TIME * traffic.elapsed };
-        self.seconds_alert = (self.seconds_alert + change).clamp(0.0, ALERT_TIME);
-        // Only what got through every backlog was delivered: an empty accept queue passes all that comes.
-        let delivered = throughputs().map(|it| it.certain).reduce(f64::min);
-        let in_calm = delivered.filter(|_| !has_leapt && open.pressure < Some(1.0));
-        self.calm_peak *= 1.0 - fade(traffic.elapsed, PROOF_MEMORY);
-        self.calm_peak = self.calm_peak.max(in_calm.unwrap_or(0.0));
-        self.peak_since_measured = self.peak_since_measured.max(in_calm.unwrap_or(0.0));
-        self.ceiling.measured.take_if(|it| is_beaten(it.capacity, self.calm_peak));
-        let is_alert = has_leapt && self.seconds_alert < ALERT_TIME;
-        let open = Decision { is_alert, calm_peak: self.peak_since_measured, ..open };
-        let limit = self.ceiling.step(traffic, has_queue, proven);
-        let Some(limit) = limit.filter(|_| open.pressure.is_some()) else { return open };
-        let meter = meter::capping(limit, traffic, self.clock_step);
-        Decision { gate: Gate { keep: Tier::P3, meter }, ..open }
-    }
-
-    /// Steps every loop, and returns the lowest allowance with its signal.
-    fn regulate(
-        &mut self,
-        situation: &Situation,
-        open: &Decision,
-    ) -> Option<(Option<SignalKind>, Allowance)> {
-        let Situation { traffic, readings, enforced, .. } = *situation;
-        let mut earlier = std::mem::take(&mut self.loops);
-        let mut resume = |kind: Option<&SignalKind>| {
-            let position = earlier.iter().position(|earlier| earlier.kind.as_ref() == kind);
-            position.map_or_else(|| Loop::new(kind.cloned()), |at| earlier.remove(at))
-        };
-        self.inherited_for =
-            self.inherited_for.map(|it| it + traffic.elapsed).filter(|it| *it < PATIENCE);
-        // The old gate stands until demand is known, and the signal can be read.
-        let is_ready =
-            |seconds: &Seconds| *seconds > RESUME_TIME.max(traffic.timed.response_time / 2.0);
-        let mut allowances = Vec::new();
-        let mut run = |mut control: Loop, kind, strain: Option<Strain>| {
-            // The loop of an unknown signal is dropped, and so lets go.
-            let Some(strain) = strain else { return };
-            if let Some((_, throughput)) = self.held.filter(|(key, _)| *key == control.key())
-                && self.inherited_for.take_if(|seconds| is_ready(seconds)).is_some()
-            {
-                control.regulator.hold = Some(Hold::resumed(throughput, traffic, &strain));
-            }
-            let allowance = control.regulator.step(traffic, &strain, enforced);
-            allowances.extend(allowance.map(|allowance| (self.loops.len(), kind, allowance)));
-            self.loops.push(control);
-        };
-        if situation.service.combine == Combine::Weighted {
-            let queue = readings.iter().find_map(Reading::queue).unwrap_or_default();
-            let strain =
-                |pressure| Strain::of(pressure, Backlog { room: None, ..queue }, Aim::Limit, 0.0);
-            run(resume(None), open.deciding.clone(), open.pressure.map(strain));
-        } else {
-            for reading in readings {
-                let mut control = resume(Some(&reading.signal.kind));
-                let strain = control.strain(reading, traffic.elapsed);
-                run(control, Some(reading.signal.kind.clone()), strain);
-            }
+        let (signals, demand) = (situation.signals, &situation.signals.demand);
+        (self.keep, self.peak, self.bypassed_for) = (Tier::P3, [0.0; 4], 0.0);
+        let usual = demand.usual().max(signals.requests.backlog.proven);
+        let has_leapt = usual > 0.0 && demand.load()[3] > SPIKE * usual;
+        let change = if has_leapt { 1.0 } else { -HORIZON };
+        self.alert_for = (self.alert_for + change * demand.elapsed).clamp(0.0, HORIZON);
+        self.ceiling.learn(situation);
+        let limit = self.ceiling.limit(situation).filter(|_| open.pressure.is_some());
+        let meter =
+            limit.map(|limit| meter::capping(limit, signals.requests.costs(), self.clock_step));
+        Decision {
+            gate: meter.map_or(Gate::OPEN, |meter| Gate { keep: Tier::P3, meter }),
+            is_alert: has_leapt && self.alert_for < HORIZON,
+            calm_peak: self.ceiling.calm_peak,
+            ..open
         }
-        let assured = allowances.iter().map(|(.., it)| it.assured).fold(f64::MAX, f64::min);
-        let tightest = allowances.into_iter().min_by(|a, b| a.2.rate.total_cmp(&b.2.rate));
-        self.held = self.held.filter(|_| self.inherited_for.is_some());
-        let (index, kind, allowance) = tightest?;
-        let (control, hold) = (&self.loops[index], self.loops[index].regulator.hold?);
-        if self.inherited_for.is_none() {
-            self.held = Some((control.key(), hold.throughput));
-        }
-        if enforced && let Some(capacity) = hold.measured(traffic) {
-            self.ceiling.note_capacity(capacity, traffic);
-            self.peak_since_measured = 0.0;
-        }
-        Some((kind, Allowance { assured, ..allowance }))
     }
 }

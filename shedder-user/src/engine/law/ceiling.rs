@@ -1,12 +1,10 @@
-//! A limit that the kernel applies before the next tick, far above anything that the service can take.
+//! What is known of capacity while nothing is wrong, and the limit that the kernel applies by it.
 //!
-//! One tick of a hundredfold spike queues two seconds of work. There is a ceiling only while
-//! something is known of capacity: it was measured, or calm traffic bounds it.
+//! A crowd that comes at once, or one tick of a hundredfold spike, queues seconds of work before the
+//! daemon can look.
 
-use crate::engine::{
-    estimators::{Traffic, fade},
-    tuning::*,
-};
+use super::decision::Situation;
+use crate::engine::{measure::Ratio, tuning::*};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Measured {
@@ -19,51 +17,74 @@ pub(super) struct Measured {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Limit {
     pub rate: PerSecond,
-    /// The work that may arrive at once.
-    pub burst: f64,
+    /// What may arrive at once.
+    pub burst: Requests,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Ceiling {
     pub measured: Option<Measured>,
-    /// Fading sums of time, of the time with a queue, and of the work that arrived.
-    seen: [f64; 3],
+    /// The requests, over the time that they would have kept all of the service's CPUs busy.
+    by_cpu: Ratio,
+    /// The highest throughput in calm, since capacity was measured.
+    pub calm_peak: PerSecond,
+    delivered: Ratio,
     limit: Option<Limit>,
 }
 
 impl Ceiling {
-    pub fn note_capacity(&mut self, capacity: PerSecond, traffic: &Traffic) {
-        let response_time = traffic.timed.response_time;
+    pub fn note_capacity(&mut self, capacity: PerSecond, response_time: Seconds) {
         self.measured = Some(Measured { capacity, age: 0.0, response_time });
+        (self.calm_peak, self.delivered) = Default::default();
     }
 
-    /// For a tick on which the law is not engaged. `proven` is the highest throughput of late.
-    pub fn step(&mut self, traffic: &Traffic, has_queue: bool, proven: PerSecond) -> Option<Limit> {
-        let (elapsed, response_time) = (traffic.elapsed, traffic.timed.response_time);
-        let tick = [elapsed, f64::from(has_queue) * elapsed, traffic.work.arrived];
-        let kept = 1.0 - fade(elapsed, PROOF_MEMORY);
-        self.seen = std::array::from_fn(|index| self.seen[index] * kept + tick[index]);
+    /// For a tick on which the law is not engaged.
+    pub fn learn(&mut self, Situation { signals, .. }: &Situation) {
+        let (demand, requests) = (&signals.demand, &signals.requests);
+        let (elapsed, windows) = (demand.elapsed, demand.elapsed / BASELINE_WINDOW);
+        let delivered = demand.arrived - requests.backlog.last_tick.excess();
+        self.by_cpu.add(delivered, signals.cpu.used, windows);
+        self.delivered.add(delivered, elapsed, elapsed / requests.backlog.averaging_time());
+        let certain = self.delivered.above
+            - SIGMAS * (self.delivered.above.max(0.0) * requests.backlog.request_weight).sqrt();
+        if signals.unread.standing_for == 0.0 {
+            self.calm_peak = self.calm_peak.max(certain / self.delivered.below.max(HORIZON / 2.0));
+        }
         self.measured =
             self.measured.map(|it| Measured { age: it.age + elapsed, ..it }).filter(|it| {
-                it.age < CAPACITY_LIFETIME && it.response_time <= CEILING_MARGIN * response_time
+                it.age < CAPACITY_LIFETIME
+                    && it.response_time <= SPIKE * requests.response_time()
+                    && self.calm_peak <= BEATEN * it.capacity
             });
+    }
 
-        // A service has a queue only while it is busy, so it can do no more than it did in that time.
-        let [seconds, with_queue, arrived] = self.seen;
-        let is_telling = with_queue >= (BUSY_SHARE * seconds).max(BUSY_TIME);
-        let by_queue = (is_telling && arrived >= CAPACITY_SAMPLE).then(|| {
-            (CEILING_MARGIN * arrived / with_queue)
-                .max(CEILING_RISE * proven.max(arrived / seconds))
-        });
-        let by_crowding = traffic.timed.capacity_bound.map(|bound| BOUND_MARGIN * bound);
-        let most = self.measured.map(|it| CEILING_MARGIN * it.capacity).or(by_crowding);
-        let wanted = most.map(|most| most.max(CEILING_MARGIN * proven)).or(by_queue).map(|rate| {
-            let lasting = CEILING_BURST.max(CEILING_RESPONSES * response_time);
-            let burst = (lasting * proven).max(LEAST_BURST * traffic.mean_cost());
-            Limit { rate: rate.min(by_queue.unwrap_or(rate)), burst }
+    /// A service can do no more than it did for each second that its CPUs were busy: the utilisation law.
+    pub fn capacity(&self, Situation { signals, .. }: &Situation) -> Option<PerSecond> {
+        let requests = &signals.requests;
+        let is_telling = |ratio: &Ratio| ratio.above >= RATE_SAMPLE && ratio.below >= HORIZON / 2.0;
+        // A request cannot have used a CPU for longer than it took, whatever else the service does.
+        let least = signals.cpu.count() / requests.backlog.usual_time;
+        let by_cpu = Some(self.by_cpu).filter(is_telling).and_then(|it| Some(it.get()?.max(least)));
+        let bounds = [by_cpu, requests.capacity_bound()];
+        let bound = bounds.into_iter().flatten().filter(|it| it.is_finite()).reduce(f64::min);
+        let known = self.measured.map(|it| it.capacity).or(bound)?;
+        Some(known.max(signals.demand.usual()))
+    }
+
+    pub fn limit(&mut self, situation: &Situation) -> Option<Limit> {
+        let requests = &situation.signals.requests;
+        let wanted = self.capacity(situation).map(|capacity| {
+            // A bound from crowding is mostly several times too high.
+            let share = if requests.capacity_bound() == Some(capacity) {
+                CEILING_BURST / FEW
+            } else {
+                CEILING_BURST
+            };
+            let lasts = share * situation.max_wait() + requests.backlog.usual_time;
+            Limit { rate: SPIKE * capacity, burst: (capacity * lasts).max(LEAST_BURST) }
         });
         // Every change is a write to the kernel.
-        let is_near = |old: &Limit, new: &Limit| (old.rate / new.rate - 1.0).abs() < STILL_SHARE;
+        let is_near = |old: &Limit, new: &Limit| (old.rate / new.rate - 1.0).abs() < ALIKE_SHARE;
         self.limit = wanted.map(|new| self.limit.filter(|old| is_near(old, &new)).unwrap_or(new));
         self.limit
     }

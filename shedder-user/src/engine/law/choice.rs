@@ -24,7 +24,7 @@ impl Law {
         }
     }
 
-    /// The capacity in work as it was last measured, and how long ago.
+    /// The capacity as it was last measured, and how long ago.
     pub fn measured(&self) -> Option<(f64, f64)> {
         match self {
             Self::Adaptive(adaptive) => adaptive.measured(),
@@ -40,12 +40,12 @@ impl Law {
 
     pub fn decide(&mut self, now: Duration, situation: &Situation) -> Decision {
         let decision = match self {
-            Self::Adaptive(adaptive) => adaptive.decide(now, situation),
+            Self::Adaptive(adaptive) => adaptive.decide(situation),
             Self::Ladder(ladder) => ladder.decide(now, situation),
         };
         match situation.eviction.returns {
             Some((tier, rate)) if decision.gate.keep >= tier => {
-                decision.pacing(tier, rate, situation.traffic)
+                decision.pacing(tier, rate, &situation.signals.demand)
             }
             _ => decision,
         }

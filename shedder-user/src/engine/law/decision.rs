@@ -5,75 +5,65 @@ use shedder_common::Tier;
 use crate::{
     config::{Combine, Rate, Service, SignalKind},
     engine::{
-        Futility, Gate, TICK,
-        estimators::Traffic,
+        Gate, ReleaseReason, Rule, TICK,
         eviction::Terms,
+        measure::Demand,
         reading::Reading,
-        tuning::{LEAST_RATE, PerSecond},
+        signals::Signals,
+        tuning::{LEAST_RATE, PerSecond, Seconds},
     },
 };
 
 /// All that is known of a service on one tick.
 pub struct Situation<'a> {
     pub service: &'a Service,
-    pub traffic: &'a Traffic,
-    pub readings: &'a [Reading],
+    pub signals: &'a Signals,
     /// False while dry-run, pause or an override keeps decisions from taking effect.
-    pub enforced: bool,
+    pub is_enforced: bool,
     pub eviction: Terms,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+impl Situation<'_> {
+    /// The first such signal that is known.
+    pub(super) fn reading(&self, is_wanted: impl Fn(&SignalKind) -> bool) -> Option<&Reading> {
+        self.signals.readings().iter().find(|it| it.value.is_ok() && is_wanted(&it.signal.kind))
+    }
+
+    pub(super) fn max_wait(&self) -> Seconds {
+        self.signals.requests.max_wait()
+    }
+}
+
+/// The default admits everything.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Decision {
     pub gate: Gate,
     pub shedding: bool,
     /// `None` when every signal is unknown.
     pub pressure: Option<f64>,
-    /// The signal that the decision rests on.
+    /// The signal that the decision rests on, and the rule that engaged the law.
     pub deciding: Option<SignalKind>,
-    /// Whether the service is over a limit now, whatever is being done about it.
-    pub strained: bool,
-    /// Whether that will not pass by itself, as what a pause or a burst has left does.
-    pub overloaded: bool,
-    /// Whether it is working off a backlog.
-    pub draining: bool,
-    /// Whether a backlog stands and nothing in it is served.
-    pub stalled: bool,
-    /// The connections a second being admitted, and what the service is thought to manage.
+    pub rule: Option<Rule>,
+    /// The requests a second being admitted, and what the service is thought to manage.
     pub rate: Option<Rate>,
     pub capacity: Option<Rate>,
-    /// The most work a second that the service has delivered in calm since its capacity was measured. Zero while the law is engaged.
+    /// The most that the service has delivered in calm since its capacity was measured. Zero while the law is engaged.
     pub calm_peak: PerSecond,
+    /// Whether the law is engaged and the service is still far over a limit.
+    pub is_strained: bool,
+    /// Whether it is working off a backlog.
+    pub is_draining: bool,
+    /// Whether a backlog stands and nothing in it is served.
+    pub is_stalled: bool,
     pub p0_overload: bool,
+    /// Why a backlog that stands is left alone, after shedding was tried.
+    pub released: Option<ReleaseReason>,
+    /// Whether requests have become slower by themselves.
+    pub wants_baseline: bool,
     /// Whether too little has been seen since a restart to replace the gate from before it.
     pub is_provisional: bool,
     /// Whether demand has just leapt, and it is not yet clear if the service keeps up.
     pub is_alert: bool,
-    /// Why a backlog that stands is left alone, after shedding was tried.
-    pub futility: Option<Futility>,
-}
-
-impl Default for Decision {
-    /// Admits everything.
-    fn default() -> Self {
-        Self {
-            gate: Gate::OPEN,
-            shedding: false,
-            pressure: None,
-            deciding: None,
-            strained: false,
-            overloaded: false,
-            draining: false,
-            stalled: false,
-            rate: None,
-            capacity: None,
-            calm_peak: 0.0,
-            p0_overload: false,
-            is_provisional: false,
-            is_alert: false,
-            futility: None,
-        }
-    }
 }
 
 impl Decision {
@@ -86,7 +76,7 @@ impl Decision {
     pub(super) fn open(situation: &Situation, pressure: impl Fn(&Reading) -> Option<f64>) -> Self {
         let is_weighted = situation.service.combine == Combine::Weighted;
         let (mut highest, mut sum, mut weights) = (None::<(f64, &Reading)>, 0.0, 0.0);
-        for reading in situation.readings {
+        for reading in situation.signals.readings() {
             let weight = if is_weighted { reading.signal.weight } else { 1.0 };
             let Some(weighted) = pressure(reading).map(|it| it * weight) else { continue };
             (sum, weights) = (sum + weighted, weights + weight);
@@ -102,14 +92,13 @@ impl Decision {
     }
 
     /// Admits the tiers above `tier`, and `tier` itself no faster than `most`.
-    pub(super) fn pacing(self, tier: Tier, most: Rate, traffic: &Traffic) -> Self {
+    pub(super) fn pacing(self, tier: Tier, most: Rate, demand: &Demand) -> Self {
         let above = Tier::ALL[tier.index() - 1];
-        let taken = traffic.demand()[above.index()] / traffic.mean_cost();
+        let taken = demand.gated()[above.index()];
         let rate = self.rate.map_or(most.0, |rate| most.0.min(rate.0 - taken));
-        if rate < LEAST_RATE {
-            return Self { gate: Gate::keeping(above), shedding: true, ..self };
-        }
-        let (mut gate, token) = (Gate::keeping(tier), (1e9 / rate).max(1.0) as u32);
+        let mut gate = Gate::keeping(if rate < LEAST_RATE { above } else { tier });
+        gate.meter.max_hold_millis = self.gate.meter.max_hold_millis;
+        let token = (1e9 / rate.max(LEAST_RATE)).max(1.0) as u32;
         gate.meter.cost_ns[tier.index()] = token;
         gate.meter.turn_cost_ns[tier.index()] = token;
         gate.meter.allowance_ns[tier.index()] = TICK.as_nanos() as u32;

@@ -6,13 +6,12 @@ use shedder_common::Tier;
 
 use super::{Decision, Situation};
 use crate::{
-    config,
-    engine::{
-        Gate,
-        reading::{Evidence, Reading},
-        tuning::STANDING_TICKS,
-    },
+    config::{self, SignalKind},
+    engine::{Gate, Rule, reading::Reading},
 };
+
+/// Ticks over which the queue must stand, so that a chance burst takes no tier away.
+const STANDING_TICKS: usize = 5;
 
 #[derive(Default)]
 pub struct Ladder {
@@ -24,21 +23,21 @@ pub struct Ladder {
 impl Ladder {
     pub fn decide(&mut self, now: Duration, situation: &Situation) -> Decision {
         let (settings, standing_wait) =
-            (&situation.service.ladder, self.standing_wait(situation.readings));
-        let open = Decision::open(situation, |reading| match (reading.evidence, standing_wait) {
-            (Evidence::Wait(_), Some(wait)) => Some(wait / reading.signal.limit),
-            _ => reading.pressure(),
-        });
+            (&situation.service.ladder, self.standing_wait(situation.signals.readings()));
+        let open =
+            Decision::open(situation, |reading| match (&reading.signal.kind, standing_wait) {
+                (SignalKind::Queue, Some(wait)) => Some(wait / reading.signal.limit),
+                _ => reading.pressure(),
+            });
         let keep = self.step(now, settings, open.pressure).max(situation.eviction.shield);
-        let strained = open.pressure.is_some_and(|pressure| pressure >= settings.thresholds[0]);
-        let (gate, overloaded) = (Gate::keeping(keep), strained);
-        Decision { gate, shedding: keep < Tier::P3, strained, overloaded, ..open }
+        let is_strained = open.pressure.is_some_and(|pressure| pressure >= settings.thresholds[0]);
+        let (gate, shedding) = (Gate::keeping(keep), keep < Tier::P3);
+        Decision { gate, shedding, is_strained, rule: shedding.then_some(Rule::Limit), ..open }
     }
 
     /// The shortest of the last few waits in the queue. A chance burst must not take a whole tier away.
     fn standing_wait(&mut self, readings: &[Reading]) -> Option<f64> {
-        let queue =
-            readings.iter().find(|reading| matches!(reading.evidence, Evidence::Wait(_)))?;
+        let queue = readings.iter().find(|reading| reading.signal.kind == SignalKind::Queue)?;
         self.waits.rotate_right(1);
         self.waits[0] = *queue.value.as_ref().ok()?;
         self.waits.into_iter().reduce(f64::min)

@@ -1,21 +1,20 @@
-//! From readings to a decision.
+//! From measurements to a decision.
 //!
-//! In the adaptive law, each signal has a `loops::Loop`. Its `regulator` engages when the
-//! `detector` finds overload in the backlog's `history`, and then keeps a `hold` on the backlog.
+//! The adaptive law has a `regulator` for each backlog, and one for each signal that is a mere `level`.
+//! A regulator is engaged by one of the `rules`, and its `cut` then says what rate may be admitted.
 
 mod adaptive;
 mod ceiling;
 mod choice;
+mod cut;
 mod decision;
-mod detector;
-mod history;
-mod hold;
 mod ladder;
-mod loops;
+mod level;
+mod limiter;
 mod meter;
 mod regulator;
-mod strain;
-mod throughput;
+mod rules;
+mod subject;
 
 pub use choice::Law;
 pub use decision::{Decision, Situation};

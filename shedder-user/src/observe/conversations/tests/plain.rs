@@ -1,7 +1,7 @@
 use shedder_common::{
     Tier,
     mptcp::Mptcp,
-    packet::{FIN, RST},
+    packet::{FIN, RST, SYN},
     protocol::Side::{Client, Server},
 };
 
@@ -15,7 +15,7 @@ pub const OK: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 fn an_answer_is_timed_to_its_first_byte_its_body_and_its_last_byte() {
     let mut net = Network::new();
     let it = &mut net.connect();
-    net.wait(500);
+    net.wait(200);
     net.exchange(it, GET, 3, b"HTTP/1.1 103 Early Hints\r\n\r\n");
     let head = b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\n";
     for (gap, part) in [(300, &head[..]), (40, b"a"), (5, b"b"), (6, b"c")] {
@@ -199,7 +199,8 @@ fn an_older_connection_is_timed_after_one_whole_exchange() {
 #[test]
 fn data_that_does_not_acknowledge_the_syn_ack_is_no_request() {
     let mut net = Network::new();
-    let it = &mut net.connect();
+    let it = &mut net.older(80);
+    net.send(it, Server, SYN, &[]);
     net.client_crossing(it, 1, GET);
     assert_eq!(net.story(), "");
 }

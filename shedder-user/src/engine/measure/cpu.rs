@@ -5,8 +5,17 @@ use std::{collections::VecDeque, time::Duration};
 use crate::engine::{
     Known, Unknown,
     observation::CpuTotals,
-    tuning::{CPU_EXHAUSTED, CPU_INTERVALS, CPU_OWN_SHARE, CPU_STALE},
+    tuning::{Seconds, Share},
 };
+
+/// Intervals in a reading. `/proc/stat` counts in steps of 10 ms, too coarse for just one.
+const CPU_INTERVALS: usize = 3;
+/// How long a reading outlives counters that stand still or go backwards.
+const CPU_STALE: Seconds = 2.0;
+/// The share of its limit at which the CPU counts as used up, allowing for those steps.
+const CPU_EXHAUSTED: Share = 0.89;
+/// How much of the work on its CPUs must be the service's own for it to be the bottleneck.
+const CPU_OWN_SHARE: Share = 0.8;
 
 /// Seconds within an interval.
 #[derive(Clone, Copy, Default)]
@@ -61,6 +70,9 @@ pub struct CpuMeter {
     last: Known<(Duration, CpuTotals)>,
     intervals: VecDeque<Interval>,
     advanced_at: Duration,
+    /// The service's own work in the last interval, as the time that all of its CPUs would need for it.
+    /// Zero on a tick with no new reading.
+    pub used: Seconds,
 }
 
 impl Default for CpuMeter {
@@ -69,6 +81,7 @@ impl Default for CpuMeter {
             last: Err(Unknown::Pending),
             intervals: VecDeque::new(),
             advanced_at: Duration::ZERO,
+            used: 0.0,
         }
     }
 }
@@ -79,6 +92,7 @@ impl CpuMeter {
         match (&self.last, &totals) {
             (Ok(old), Ok(new)) => match Interval::between(*old, (now, *new)) {
                 Some(interval) => {
+                    self.used = interval.quota.max(interval.own / new.summed.cpus.max(1) as f64);
                     self.intervals.push_front(interval);
                     self.intervals.truncate(CPU_INTERVALS);
                     self.advanced_at = now;
@@ -96,6 +110,16 @@ impl CpuMeter {
     fn window(&self) -> Option<Interval> {
         (self.intervals.len() == CPU_INTERVALS)
             .then(|| self.intervals.iter().fold(Interval::default(), Interval::plus))
+    }
+
+    /// How many CPUs the service may use.
+    pub fn count(&self) -> f64 {
+        let Ok((_, CpuTotals { summed, .. })) = self.last else { return 0.0 };
+        if summed.quota_cpus > 0.0 {
+            summed.quota_cpus.min(summed.cpus as f64)
+        } else {
+            summed.cpus as f64
+        }
     }
 
     pub fn share(&self) -> Known<f64> {

@@ -5,7 +5,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::engine::{observation::Endpoint, tuning::*};
+use crate::engine::{
+    observation::Endpoint,
+    tuning::{FEW, Seconds, Times},
+};
+
+/// A listener is stuck if it gets nowhere for this long, with this many times the shortest queue on its port.
+const STUCK_AFTER: Seconds = 0.5;
+const STUCK_RATIO: Times = 4.0;
 
 #[derive(Clone, Copy)]
 struct Listener {
@@ -36,7 +43,7 @@ impl Listeners {
             let still = earlier.get(&id).filter(|was| queued > 0 && queued >= was.queued);
             let moved_at = still.map_or(now, |was| was.moved_at);
             let is_alone = f64::from(shortest[&(tcp, place)]) * STUCK_RATIO < f64::from(queued)
-                && f64::from(queued) >= LEAST_BACKLOG;
+                && f64::from(queued) > FEW;
             // It stays stuck while it works off what it gathered.
             let was_stuck = earlier.get(&id).is_some_and(|was| was.is_stuck);
             let is_stuck = is_alone && (was_stuck || (now - moved_at).as_secs_f64() > STUCK_AFTER)

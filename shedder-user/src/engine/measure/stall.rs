@@ -2,7 +2,10 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use crate::engine::{Known, Unknown, observation::Stalls, tuning::STALL_READINGS};
+use crate::engine::{Known, Unknown, observation::Stalls};
+
+/// Readings in a share. The kernel's own averages span ten seconds, too slow to act on.
+const STALL_READINGS: usize = 6;
 
 pub struct StallMeter {
     /// The newest is first.

@@ -2,7 +2,12 @@
 
 use std::collections::VecDeque;
 
-use crate::engine::tuning::{LATENCY_SAMPLE, LATENCY_WINDOW, Seconds};
+use crate::engine::tuning::Seconds;
+
+/// How long a finished request counts.
+const LATENCY_WINDOW: Seconds = 1.0;
+/// The most finished requests that do, and the most that wait. It bounds the sort.
+const LATENCY_SAMPLE: usize = 1024;
 
 /// Recently finished requests: when, how long each took, and how many each stands for.
 #[derive(Default)]
@@ -19,8 +24,11 @@ impl Finished {
         &self,
         now: Seconds,
         waiting: impl Iterator<Item = (Seconds, f64)>,
+        most_waiting: usize,
         percentile: f64,
     ) -> Seconds {
+        let stride = most_waiting.div_ceil(LATENCY_SAMPLE).max(1);
+        let waiting = waiting.step_by(stride).map(|(age, weight)| (age, weight * stride as f64));
         let recent = self.0.iter().take_while(|(at, ..)| now - at < LATENCY_WINDOW);
         let mut all: Vec<_> =
             recent.map(|(_, latency, weight)| (*latency, *weight)).chain(waiting).collect();

@@ -4,7 +4,11 @@
 //! more than one over capacity. A slow spell lengthens both the line and the answers too, so that
 //! must also show between each request and the one before.
 
-use crate::engine::{estimators::average::fade, tuning::*};
+use crate::engine::{measure::average::ewma_alpha, tuning::*};
+
+/// It is learnt from this many requests, and counts once it is this many standard errors from zero.
+const CROWDING_SAMPLE: Requests = 2000.0;
+const CROWDING_SIGMAS: Times = 5.0;
 
 /// A least-squares line, from fading sums of 1, x, y, x², xy and y².
 #[derive(Clone, Copy, Debug, Default)]
@@ -12,7 +16,8 @@ struct Fit([f64; 6]);
 
 impl Fit {
     fn add(&mut self, x: f64, y: f64) {
-        let (kept, terms) = (1.0 - fade(1.0, CROWDING_SAMPLE), [1.0, x, y, x * x, x * y, y * y]);
+        let (kept, terms) =
+            (1.0 - ewma_alpha(1.0, CROWDING_SAMPLE), [1.0, x, y, x * x, x * y, y * y]);
         self.0 = std::array::from_fn(|index| self.0[index] * kept + terms[index]);
     }
 
@@ -21,12 +26,12 @@ impl Fit {
     }
 
     /// The slope, if it is this far above zero.
-    fn rise(&self, sigmas: Sigmas) -> Option<f64> {
+    fn rise(&self, sigmas: Times) -> Option<f64> {
         let [count, x, y, xx, xy, yy] = self.0;
         let [xx, xy, yy] = [xx - x * x / count, xy - x * y / count, yy - y * y / count];
         let slope = xy / xx;
         let error = ((yy - slope * xy).max(0.0) / (count - 2.0) / xx).sqrt();
-        (count >= 2.0 * STEADY_SAMPLE && slope > sigmas * error).then_some(slope)
+        (count >= RATE_SAMPLE && slope > sigmas * error).then_some(slope)
     }
 }
 

@@ -5,13 +5,22 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use super::queue::Queue;
 use crate::engine::{
     TICK,
     observation::{Connection, ConnectionState, Phase},
-    reading::{Backlog, Evidence},
-    tuning::*,
+    tuning::{Requests, Seconds, Times},
 };
+
+/// New connections probed at a time, which bounds a tick's cost.
+const MAX_PROBED: usize = 48;
+/// A connection is given up on at this age, when its client has too.
+const MAX_PROBED_AGE: Seconds = 30.0;
+/// A connection is probed this often within its age: an old one's wait is known well enough.
+const PROBES_PER_AGE: Times = 16.0;
+/// How many connections that moved on decide where the front of the line is. One may be chance.
+const PASSERS: usize = 5;
+/// How much less readily two probed connections merge if they are at different stages.
+const UNLIKE_MERGE_COST: Times = 4.0;
 
 /// How far a connection's first request has got. Only the first is judged: later ones may wait
 /// behind a response that a slow client is still reading.
@@ -118,7 +127,7 @@ impl Probed {
     ///
     /// One that later connections have overtaken is not waiting in line: it is a long poll, a
     /// stalled client, or one that the server holds back on purpose.
-    pub fn waiting(&self, now: Duration, stage: Stage) -> (Backlog, Duration) {
+    pub fn waiting(&self, now: Duration, stage: Stage) -> (Requests, Duration) {
         let mut passers: Vec<_> =
             self.passers[usize::from(stage != Stage::Unread)].iter().collect();
         passers.sort_unstable();
@@ -130,23 +139,7 @@ impl Probed {
         });
         let (len, since) =
             in_line.fold((0.0, now), |(len, since), one| (len + one.weight, since.min(one.since)));
-        (Backlog { len, room: None, counted: false }, now - since)
-    }
-
-    /// The `queue` signal: the kernel's queues, and the requests that wait to be read after them.
-    pub fn add_unread(&self, now: Duration, queue: Queue) -> (f64, Evidence) {
-        let (unread, wait) = self.waiting(now, Stage::Unread);
-        let len = queue.backlog.len + unread.len;
-        let backlog = Backlog {
-            len,
-            room: queue
-                .backlog
-                .room
-                .filter(|_| queue.backlog.len >= unread.len)
-                .map(|room| room + unread.len),
-            counted: queue.backlog.len >= unread.len,
-        };
-        (queue.wait.max(wait).as_secs_f64(), Evidence::Wait(backlog))
+        (len, now - since)
     }
 }
 
@@ -192,7 +185,7 @@ mod tests {
             probe(|_, age| if age < Duration::from_secs(1) { (40, 0) } else { (0, 1) });
         let (backlog, wait) = probed.waiting(now, Stage::Unread);
         assert!(
-            (450.0..=560.0).contains(&backlog.len) && (900..=1100).contains(&wait.as_millis()),
+            (450.0..=560.0).contains(&backlog) && (900..=1100).contains(&wait.as_millis()),
             "{backlog:?} {wait:?}"
         );
     }

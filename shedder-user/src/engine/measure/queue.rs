@@ -5,13 +5,15 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use super::traffic::Traffic;
+use super::demand::Demand;
 use crate::engine::{
     Known, Unknown,
     observation::Endpoint,
-    reading::Backlog,
-    tuning::{ARRIVAL_HISTORY, LEAST_BACKLOG, NEARLY_FULL},
+    tuning::{FEW, NEARLY_FULL, Requests},
 };
+
+/// Ticks of arrivals kept to date the head of a queue: longer than any client waits.
+const ARRIVAL_HISTORY: usize = 512;
 
 /// The buffer space that the kernel charges for a datagram of ordinary size, and for the smallest.
 const DATAGRAM_BYTES: f64 = 2048.0;
@@ -22,7 +24,9 @@ pub struct Queue {
     pub wait: Duration,
     /// Connections in the accept queues.
     pub depth: f64,
-    pub backlog: Backlog,
+    /// Those and the datagrams, and how many the kernel holds before it drops any, P0's too.
+    pub len: Requests,
+    pub room: Option<Requests>,
 }
 
 #[derive(Clone, Copy)]
@@ -55,14 +59,14 @@ impl Default for QueueMeter {
 }
 
 impl QueueMeter {
-    pub fn note_arrivals(&mut self, now: Duration, traffic: &Traffic) {
+    pub fn note_arrivals(&mut self, now: Duration, demand: &Demand) {
         let start = self.history.front().map_or(now, |last| last.end);
         self.history.truncate(ARRIVAL_HISTORY - 1);
         self.history.push_front(Tick {
             start,
             end: now,
-            arrived: [traffic.work.connections, traffic.datagram_bytes as f64],
-            cost: (traffic.work.connected / traffic.work.connections).max(1.0),
+            arrived: [demand.connections, demand.datagram_bytes as f64],
+            cost: (demand.connected / demand.connections).max(1.0),
         });
     }
 
@@ -84,7 +88,7 @@ impl QueueMeter {
                 self.history.iter().map_while(|tick| share_after(tick, since)).sum();
             let len = self.work_of_last(depth)
                 + alongside
-                    .max((bytes / DATAGRAM_BYTES).min(2.0 * LEAST_BACKLOG))
+                    .max((bytes / DATAGRAM_BYTES).min(2.0 * FEW))
                     .min(bytes / LEAST_DATAGRAM_BYTES);
             let fullest = fullest(endpoints);
             let listeners_room = endpoints
@@ -93,11 +97,7 @@ impl QueueMeter {
                 .map(|endpoint| f64::from(endpoint.room));
             let room =
                 if fullest > 0.0 { Some(len / fullest) } else { listeners_room.reduce(f64::min) };
-            Queue {
-                wait: accept_wait.max(datagram_wait),
-                depth,
-                backlog: Backlog { len, room, counted: true },
-            }
+            Queue { wait: accept_wait.max(datagram_wait), depth, len, room }
         });
     }
 
@@ -136,7 +136,10 @@ impl QueueMeter {
     /// Whether the kernel may have been dropping SYNs for want of room, since the last look.
     pub fn is_overflowing(&self, endpoints: &[Endpoint]) -> bool {
         fullest(endpoints) >= NEARLY_FULL
-            || self.queue.as_ref().is_ok_and(|queue| queue.backlog.is_nearly_full())
+            || self
+                .queue
+                .as_ref()
+                .is_ok_and(|queue| queue.room.is_some_and(|room| queue.len >= NEARLY_FULL * room))
     }
 
     pub fn reading(&self) -> Known<Queue> {
@@ -162,9 +165,9 @@ mod tests {
     use crate::engine::{TICK, observation::Place};
 
     fn look(meter: &mut QueueMeter, tick: u32, arrivals: u32, queued: &[u32]) -> Queue {
-        let mut traffic = Traffic::default();
-        traffic.work.connections = arrivals.into();
-        meter.note_arrivals(TICK * tick, &traffic);
+        let mut demand = Demand::default();
+        demand.connections = arrivals.into();
+        meter.note_arrivals(TICK * tick, &demand);
         let endpoint =
             |(&queued, id)| Endpoint { id, place: Place::Port(80), tcp: true, queued, room: 100 };
         meter.observe(TICK * tick, &Ok(queued.iter().zip(1..).map(endpoint).collect()));

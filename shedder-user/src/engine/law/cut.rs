@@ -1,0 +1,104 @@
+//! An engaged regulator: the rate that holds a backlog's wait at the target, and what that achieves.
+//!
+//! ```text
+//! rate = capacity + (target queue − queue) / horizon
+//! ```
+
+use super::{
+    limiter::{Allowance, Limiter},
+    subject::Subject,
+};
+use crate::engine::{Rule, measure::Demand, tuning::*};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cut {
+    pub rule: Rule,
+    pub limiter: Limiter,
+    pub seconds: Seconds,
+    /// For how long nothing has been refused, and for how long the queue has been far over its target.
+    pub quiet_for: Seconds,
+    pub strained_for: Seconds,
+    /// The most that the service has been seen to deliver, and for how long it has delivered much less.
+    pub best: PerSecond,
+    pub fallen_for: Seconds,
+}
+
+impl Cut {
+    pub fn new(rule: Rule, limiter: Limiter) -> Self {
+        Self {
+            rule,
+            limiter,
+            seconds: 0.0,
+            quiet_for: 0.0,
+            strained_for: 0.0,
+            best: 0.0,
+            fallen_for: 0.0,
+        }
+    }
+
+    /// Starts again from what the service delivered before it was cut too far.
+    pub fn undo(&mut self) {
+        let capacity = self.limiter.capacity();
+        self.limiter = Limiter::new(self.best.clamp(capacity, SPIKE * capacity), HORIZON);
+        (self.strained_for, self.fallen_for, self.best) = (0.0, 0.0, 0.0);
+    }
+
+    /// `is_enforced` is false while dry-run, pause or an override keeps decisions from taking effect.
+    pub fn step(&mut self, subject: &Subject, demand: &Demand, is_enforced: bool) -> Allowance {
+        let (backlog, share) = (subject.backlog, subject.backlog.line_share());
+        let horizon = HORIZON.max(2.0 * subject.target).max(backlog.usual_time);
+        // A guess at capacity must not make room for itself.
+        let drain_rate = share * self.limiter.capacity().min(backlog.proven);
+        let (queued, target) = (backlog.queued(), subject.target_queue(drain_rate));
+        if queued < BUSY_SHARE * target {
+            self.limiter.probe(demand, horizon);
+        } else if !backlog.is_stalled() {
+            let delivered = demand.arrived - backlog.last_tick.excess();
+            self.limiter.measure(delivered, demand.elapsed, SURGE * backlog.averaging_time());
+        }
+        let capacity = self.limiter.capacity();
+        // A short accept queue overflows before a slow correction takes effect.
+        let lasts =
+            subject.room.filter(|_| subject.is_in_kernel).map_or(f64::MAX, |room| room / capacity);
+        let correction =
+            (target - queued) / (horizon.min(2.0 * lasts.max(TICK.as_secs_f64())) * share);
+
+        let lasted = |so_far: Seconds, holds| if holds { so_far + demand.elapsed } else { 0.0 };
+        let (is_far_over, fitting) = (queued > SPIKE * target, FITTING_SHARE * capacity);
+        self.strained_for =
+            lasted(self.strained_for, is_far_over && -correction > ALIKE_SHARE * capacity);
+        self.quiet_for = lasted(
+            self.quiet_for,
+            demand.refused == 0 && (!is_far_over || demand.load()[3] < fitting),
+        );
+        let has_fallen = self.has_fallen(subject, queued > target / 2.0);
+        self.fallen_for = lasted(self.fallen_for, has_fallen);
+        self.seconds += demand.elapsed;
+
+        // With no effect on the backlog, working it off would count everything as shed.
+        let correction = if is_enforced { correction } else { correction.max(0.0) };
+        // Tiers that fit are spared, unless the wait is dangerous and refusing them would shorten it.
+        let is_out_of_reach = demand.ungated()[3] - demand.ungated()[2] > capacity / 2.0;
+        let is_bearable =
+            backlog.wait_at(drain_rate) < NEARLY_FULL * subject.trigger || is_out_of_reach;
+        let assured = f64::from(is_bearable) * fitting;
+        Allowance {
+            rate: capacity + correction,
+            capacity,
+            assured: [f64::MAX, 0.0, assured, assured],
+        }
+    }
+
+    /// Whether the service delivers much less than it did, and its answers are late all the same.
+    /// Behind a queue, it would go on delivering as much until they were prompt.
+    fn has_fallen(&mut self, subject: &Subject, has_queue: bool) -> bool {
+        let backlog = subject.backlog;
+        let recent = backlog.window(backlog.averaging_time().min(self.seconds)).whole;
+        let doubt = (recent.worked.max(0.0) * backlog.request_weight).sqrt();
+        let earlier = if subject.is_conclusive { 0.0 } else { self.best };
+        self.best = earlier.max((recent.worked - doubt) / recent.seconds.max(HORIZON));
+        let is_late =
+            recent.waited > subject.target * recent.worked || subject.is_starving && has_queue;
+        is_late && recent.worked + doubt / 2.0 < FALLEN_SHARE * self.best * recent.seconds
+    }
+}
