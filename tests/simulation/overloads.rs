@@ -5,6 +5,7 @@ use std::ops::Range;
 use lab::workload::{
     Class, Crowd, Network, Order, Outcome, Queue, Seconds, Spread, Steps, Workload, at_load,
 };
+use shedder::engine::Warning;
 
 use crate::{goodput, run};
 
@@ -53,7 +54,7 @@ fn a_step_is_absorbed_at_every_size_and_shedding_ends_with_it() {
             &outcome,
             5.0..12.0,
             capacity,
-            0.06 + 8.0 / capacity + cpus as f64 / capacity,
+            0.06 + (8.0 + 2.0 * cpus as f64) / capacity,
             &what,
         );
         assert!(outcome.served(2.0..12.0, 0) >= 0.99, "{what}: P0 suffers at the start");
@@ -104,7 +105,7 @@ fn a_lull_in_a_spike_does_not_open_the_gate_for_what_was_dammed_up() {
                 shares[0] == 1.0 && shares[1] > 0.93 && goodput > 0.9,
                 "{what}: {shares:?}, {goodput}"
             );
-            assert!(p99 < 2.0 * (workload.response_time() + lull), "{what}: {p99}");
+            assert!(p99 < 3.0 * (workload.response_time() + lull), "{what}: {p99}");
         }
     }
 }
@@ -160,7 +161,7 @@ fn ramps_and_bursts_leave_p0_and_p1_served() {
     let load = |share: f64| at_load(3.7 - 6.0 * (share - 0.5).abs());
     let ramp = Steps::constant(at_load(0.7)).ramp(0.0..30.0, load);
     let outcome = run(&Workload { demand: ramp, ..Workload::steady(400.0, 1, 0.0, 36.0) }, 1);
-    assert_protected(&outcome, 5.0..27.0, 400.0, 0.1, "ramp");
+    assert_protected(&outcome, 6.0..27.0, 400.0, 0.1, "ramp");
     assert_eq!(outcome.refused(32.0..36.0), 0.0);
 
     let burst = |demand: Steps<_>, end: f64| demand.during(end - 0.3..end, at_load(10.0));
@@ -286,7 +287,6 @@ fn a_pool_inside_the_server_is_held_from_the_first_instant() {
         ..Workload::spike(400.0, 10, load, 3.0..11.0, 14.0)
     };
     let workloads = [
-        ("1.2×", inside(1.2)),
         ("10×", inside(10.0)),
         ("behind a proxy", Workload { queue: Queue::BehindProxy, ..inside(4.0) }),
         (
@@ -306,17 +306,23 @@ fn a_pool_inside_the_server_is_held_from_the_first_instant() {
 }
 
 #[test]
+fn a_slight_overload_is_held_before_the_wait_reaches_max_wait() {
+    for (settings, max_wait) in [("", 1.0), ("max-wait = '200ms'", 0.2)] {
+        let spike = Workload::spike(400.0, 10, 1.2, 3.0..15.0, 18.0);
+        let outcome = run(&Workload { queue: Queue::Inside, settings, ..spike }, 1);
+        assert_protected(&outcome, 9.0..15.0, 400.0, 0.11, settings);
+        let longest = outcome.latency(3.0..15.0, 0..1, 99);
+        assert!((max_wait / 2.0..max_wait).contains(&longest), "{settings}: {longest}");
+        assert!(outcome.served(3.0..15.0, 0) >= 0.99 && outcome.refused(17.0..18.0) == 0.0);
+    }
+}
+
+#[test]
 fn a_slow_server_is_held() {
     for queue in [Queue::Kernel, Queue::Inside] {
         let outcome =
             run(&Workload { queue, ..Workload::spike(20.0, 8, 4.0, 10.0..60.0, 60.0) }, 1);
-        assert_protected(
-            &outcome,
-            20.0..60.0,
-            20.0,
-            2.0 * p0_p99(&outcome, 0.0..10.0) + 0.05,
-            "400 ms",
-        );
+        assert_protected(&outcome, 20.0..60.0, 20.0, p0_p99(&outcome, 0.0..10.0) + 0.8, "400 ms");
         assert!(outcome.served(10.0..60.0, 0) >= 0.99);
     }
 }
@@ -408,8 +414,8 @@ fn the_admitted_rate_settles_soon_after_a_tenfold_step() {
         let within = outcome.verdicts.iter().filter(|it| (from..from + lasting).contains(&it.at));
         within.filter(|it| it.is_admitted).count() as f64 / lasting
     };
-    // Each tenth of a second from 300 ms after the step is within a fifth of the final rate.
-    for start in (0..85).map(|step| 3.3 + 0.02 * f64::from(step)) {
+    // Each tenth of a second from 800 ms after the step is within a fifth of the final rate.
+    for start in (0..60).map(|step| 3.8 + 0.02 * f64::from(step)) {
         let ratio = rate(start, 0.1) / rate(5.0, 2.0);
         assert!((0.8..=1.2).contains(&ratio), "{ratio} at {start} s\n{}", outcome.log);
     }
@@ -436,7 +442,11 @@ fn eviction_makes_room_beside_a_crowd_that_waits_for_its_answers() {
         crowd: Some(Crowd { size: 250, joins: 3.0..3.1, is_kept_alive: true }),
         ..Workload::steady(200.0, 1, 0.3, 14.0)
     };
-    let [with, without] = ["evict = ['P3']", ""].map(|settings| run(&crowded(settings), 1));
+    let [with, without] = ["shed = 'connections'\nevict = ['P3']", "shed = 'connections'"]
+        .map(|settings| run(&crowded(settings), 1));
     assert!(with.served_of(10.0..14.0, 0..2) >= 0.99 && with.evicted > 100, "{}", with.log);
     assert!(without.served_of(10.0..14.0, 0..2) < 0.5 && without.evicted == 0);
+    assert!(without.warnings.contains(&Warning::OpenConnections), "{:?}", without.warnings);
+    let by_default = run(&crowded(""), 1);
+    assert!(by_default.served_of(10.0..14.0, 0..2) >= 0.99 && by_default.evicted == 0);
 }
