@@ -1,7 +1,7 @@
 //! What looks like an overload and is none, and shedding that turns out not to help.
 
 use lab::workload::{Listeners, Network, Queue, Spread, Steps, Workload, at_load};
-use shedder::engine::{Blindness, Warning};
+use shedder::engine::{Blindness, Inaction, Warning};
 
 use crate::{goodput, run};
 
@@ -218,4 +218,18 @@ fn a_server_whose_requests_cannot_be_timed_is_blind() {
     );
     let blind = Warning::Blind(Blindness::Untimed("it cannot attach".into()));
     assert!(outcome.warnings.contains(&blind), "{:?}", outcome.warnings);
+}
+
+#[test]
+fn failures_that_refusing_would_not_help_are_reported_within_ten_seconds() {
+    let warnings = |dependency, demand, settings| {
+        let steady = Workload::steady(200.0, 10, 0.5, 13.0);
+        run(&Workload { queue: Queue::Inside, dependency, demand, settings, ..steady }, 1).warnings
+    };
+    let (quick, hung) = ((0.5, Steps::constant(0.01)), (0.5, from_3s(0.01, 1e6)));
+    let (calm, spike) = (Steps::constant(at_load(0.5)), from_3s(at_load(0.5), at_load(4.0)));
+    assert_eq!(warnings(quick.clone(), calm.clone(), ""), []);
+    assert_eq!(warnings(quick.clone(), spike.clone(), ""), []);
+    assert_eq!(warnings(hung, calm, ""), [Warning::Failing(Inaction::NoSurge)]);
+    assert_eq!(warnings(quick, spike, "dry-run = true"), [Warning::Failing(Inaction::NotEnforced)]);
 }
