@@ -21,6 +21,7 @@ use crate::rig::{PORT, Rig, at, web};
 
 crate::tests![
     eviction_closes_p3_connections_and_no_others,
+    by_default_a_crowd_on_open_connections_is_held,
     eviction_honours_dry_run_and_pause,
     a_pause_of_the_server_closes_and_refuses_nothing
 ];
@@ -82,16 +83,26 @@ fn hogged(keys: &str, prepare: impl FnOnce(&Daemon) -> Result<()>, lasting: u64)
 }
 
 fn eviction_closes_p3_connections_and_no_others() -> Result<()> {
-    let with = hogged("evict = [\"P3\"]", |_| Ok(()), SETTLING + 8)?;
+    let with = hogged("shed = 'connections'\nevict = [\"P3\"]", |_| Ok(()), SETTLING + 8)?;
     let evicted: Vec<_> =
         with.rig.daemon.service()?.tiers.iter().map(|tier| tier.evicted).collect();
     println!("with evict: {:?}, evicted {evicted:?}", with.newcomers);
     assert!(with.newcomers.share() > 0.99 && with.protected_survive, "{}", with.rig.daemon.log());
     assert!(evicted[..3] == [0; 3] && evicted[3] > 100);
     drop(with);
-    let without = hogged("", |_| Ok(()), SETTLING + 2)?;
+    let without = hogged("shed = 'connections'", |_| Ok(()), SETTLING + 2)?;
     println!("without: {:?}", without.newcomers);
     assert!(without.newcomers.share() < 0.5 && without.rig.daemon.service()?.tiers[3].evicted == 0);
+    Ok(())
+}
+
+fn by_default_a_crowd_on_open_connections_is_held() -> Result<()> {
+    let Hogged { newcomers, protected_survive, rig } = hogged("", |_| Ok(()), SETTLING + 4)?;
+    assert!(newcomers.share() > 0.95 && protected_survive, "{newcomers:?}\n{}", rig.daemon.log());
+    let tiers = rig.daemon.service()?.tiers;
+    assert!(tiers[3].requests_shed > 100 && tiers[3].evicted == 0 && tiers[0].requests_shed == 0);
+    let incidents: serde_json::Value = serde_json::from_str(&rig.daemon.run("incidents --json")?)?;
+    assert!(incidents[0]["rule"].is_string(), "{incidents}");
     Ok(())
 }
 

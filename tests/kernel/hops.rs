@@ -80,7 +80,7 @@ fn the_database_sheds_the_work_that_began_as_p3() -> Result<()> {
     let (rig, database) = (Rig::new(&manual("inherit = true"), &[])?, Host::new()?);
     let middle = &rig.pair.server;
     middle.join("uplink1", &database, "nic1", "203.0.113")?;
-    let config = "interfaces = [\"nic1\"]\ntrust-dscp = [\"203.0.113.2\"]\n[[service]]\nname = \"db\"\nports = [5432]\naction = \"reset\"";
+    let config = "interfaces = [\"nic1\"]\ntrust-dscp = [\"203.0.113.2\"]\n[[service]]\nname = \"db\"\nports = [5432]\nmax-wait = '300ms'\naction = \"reset\"";
     let (_server, guard) = (
         Server::start(&database, Style::Blocked, 5432, 100.0)?,
         Daemon::start(&database, config, &[])?,

@@ -118,7 +118,7 @@ fn two_overloads_are_two_incidents_and_leave_headroom() -> Result<()> {
         .collect();
     assert!(told.len() <= 4, "{log}");
     assert_has(&told.concat(), &["shedding, keep-tier", "admitting everything again; shed for"]);
-    let headroom = calm.headroom.context("no headroom")?;
+    let headroom = calm.headroom.with_context(|| format!("no headroom\n{log}"))?;
     print!("headroom {headroom:.2} ");
     assert!((0.3..0.7).contains(&headroom), "{headroom}");
     assert_has(

@@ -20,7 +20,7 @@ crate::tests![
 
 fn a_group_that_marks_everything_p0_gets_only_its_quota() -> Result<()> {
     let quotas =
-        "[[quota]]\nname = \"greedy\"\nsources = [\"192.0.2.3\"]\nP0 = \"60/s\"\nP1 = \"0/s\"
+        "max-wait = '300ms'\n[[quota]]\nname = \"greedy\"\nsources = [\"192.0.2.3\"]\nP0 = \"60/s\"\nP1 = \"0/s\"
         [[quota]]\nname = \"honest\"\nsources = [\"192.0.2.2\"]\nP0 = \"200/s\"";
     let rig = Rig::new(&web(quotas), &["--trust-dscp", "192.0.2.0/24"])?;
     let _server = Server::start(&rig.pair.server, Style::Blocked, PORT, 300.0)?;

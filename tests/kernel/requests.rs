@@ -190,7 +190,7 @@ fn the_law_protects_a_server_from_kept_alive_pools() -> Result<()> {
 }
 
 fn without_it_status_names_the_setting_and_higher_tiers_still_connect() -> Result<()> {
-    let rig = Rig::new(&web(""), &[])?;
+    let rig = Rig::new(&web("shed = 'connections'"), &[])?;
     let _server = Server::start(&rig.pair.server, Style::Eager, PORT, 100.0)?;
     let crawlers: Vec<_> = (0..100).map(|_| rig.connect(Tier::P3)).collect::<Result<_, _>>()?;
     let users = Load::new(at(false, PORT), &[(secs(11), [5.0, 10.0, 10.0, 0.0])]);

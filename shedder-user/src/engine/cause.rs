@@ -63,7 +63,6 @@ impl fmt::Display for Cause {
             Authority::Override => "override; ",
             Authority::Pause => "paused; ",
         })?;
-        self.rule.map_or(Ok(()), |rule| write!(f, "{}; ", rule.name()))?;
         match &self.signal {
             Some((Signal { kind, limit, .. }, value)) => {
                 let [value, limit] = [value, limit].map(|number| kind.unit().show(*number));
@@ -71,6 +70,7 @@ impl fmt::Display for Cause {
             }
             None => f.write_str("no signal is known")?,
         }
-        self.admitting.map_or(Ok(()), |rate| write!(f, "; admitting {:.0}/s", rate.0))
+        self.admitting.map_or(Ok(()), |rate| write!(f, "; admitting {:.0}/s", rate.0))?;
+        self.rule.map_or(Ok(()), |rule| write!(f, "; rule: {}", rule.name()))
     }
 }

@@ -27,6 +27,7 @@ pub struct WarningTracker {
     lasted: [Seconds; 5],
     /// The requests of P0 and P1 lost of late, beyond chance.
     upper_losses: Requests,
+    was_engaged: bool,
     warnings: Vec<Warning>,
     /// The warnings that have held lately, and when they last did.
     announced: Vec<(Warning, Duration)>,
@@ -50,7 +51,10 @@ impl WarningTracker {
         let is_recent = |at: Option<Duration>| at.is_some_and(|at| age(at) < MARK_WINDOW);
         let is_left_alone = !decision.is_engaged() && !is_refusing;
         let over = || signals.readings().iter().filter(|it| it.pressure() >= Some(1.0));
-        let kept = (-signals.demand.elapsed / WARNING_DELAY).exp();
+        // What an overload cost is no news once it is over.
+        let has_ended = std::mem::replace(&mut self.was_engaged, decision.is_engaged())
+            && !decision.is_engaged();
+        let kept = f64::from(!has_ended) * (-signals.demand.elapsed / WARNING_DELAY).exp();
         self.upper_losses =
             (kept * self.upper_losses + signals.requests.upper_losses).clamp(0.0, RATE_SAMPLE);
         let conditions = [
@@ -64,7 +68,7 @@ impl WarningTracker {
                 && over().any(|it| matches!(it.signal.kind, SignalKind::Latency { .. })),
             decision.is_strained
                 && !decision.is_stalled
-                && signals.demand.ungated()[3] > signals.requests.backlog.throughput() / 2.0
+                && decision.is_bypassed
                 && service.shed != Shed::Requests
                 && service.evict.is_empty(),
             self.upper_losses >= FEW,
@@ -97,6 +101,10 @@ impl WarningTracker {
         // Any of those is the reason already.
         if failing && self.warnings.is_empty() && !decision.p0_overload && !decision.is_draining {
             self.warnings.push(match demand.surging().contains(&true) {
+                _ if is_left_alone && decision.is_stalled => Warning::Stalled,
+                _ if decision.is_bypassed && service.shed != Shed::Requests => {
+                    Warning::OpenConnections
+                }
                 _ if is_refusing && is_enforced => Warning::Unrelieved,
                 _ if decision.is_engaged() && !is_enforced => {
                     Warning::Failing(Inaction::NotEnforced)

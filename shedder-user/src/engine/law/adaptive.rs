@@ -103,8 +103,8 @@ impl Adaptive {
         let Some(Ruling { allowance, rule, signal, measured }) = tightest else {
             return self.under_ceiling(situation, decision);
         };
-        if let Some(capacity) = measured
-            .filter(|it| situation.is_enforced && rule != Rule::Backlog && *it >= demand.usual())
+        // With no surge, the service may be in a slow spell.
+        if let Some(capacity) = measured.filter(|_| situation.is_enforced && rule != Rule::Backlog)
         {
             self.ceiling.note_capacity(capacity, situation.signals.requests.response_time());
         }
@@ -158,6 +158,7 @@ impl Adaptive {
             }
             if let Some((allowance, cut)) = allowance.zip(regulator.cut()) {
                 decision.is_strained |= cut.strained_for > TREND_WINDOW;
+                decision.is_bypassed |= cut.is_bypassed();
                 decision.is_draining |= subject.backlog.window(TREND_WINDOW).whole.excess()
                     < -ALIKE_SHARE * subject.backlog.throughput();
                 let signal = Some(subject.signal.signal.kind.clone());

@@ -21,6 +21,10 @@ pub(super) struct Cut {
     /// The most that the service has been seen to deliver, and for how long it has delivered much less.
     pub best: PerSecond,
     pub fallen_for: Seconds,
+    /// For how long P0 and P1 have been too much by themselves.
+    pub borne_out_for: Seconds,
+    /// How long ago the lower tiers last asked most of capacity over open connections, past the gate.
+    bypassed_ago: Seconds,
 }
 
 impl Cut {
@@ -33,7 +37,14 @@ impl Cut {
             strained_for: 0.0,
             best: 0.0,
             fallen_for: 0.0,
+            borne_out_for: 0.0,
+            bypassed_ago: f64::MAX,
         }
+    }
+
+    /// Clients that wait for their answers ask in bursts, so this outlasts a gap.
+    pub fn is_bypassed(&self) -> bool {
+        self.bypassed_ago < LONGEST_AVERAGE
     }
 
     /// Starts again from what the service delivered before it was cut too far.
@@ -73,14 +84,18 @@ impl Cut {
         );
         let has_fallen = self.has_fallen(subject, queued > target / 2.0);
         self.fallen_for = lasted(self.fallen_for, has_fallen);
+        let bypassing = demand.ungated()[3] - demand.ungated()[1];
+        self.bypassed_ago =
+            lasted(self.bypassed_ago, bypassing < capacity.min(backlog.proven) / 2.0);
         self.seconds += demand.elapsed;
 
         // With no effect on the backlog, working it off would count everything as shed.
         let correction = if is_enforced { correction } else { correction.max(0.0) };
+        // Clients that gave up have left the count, but a silent server may still be working for them.
+        let correction = if backlog.is_stalled() { correction.min(0.0) } else { correction };
         // Tiers that fit are spared, unless the wait is dangerous and refusing them would shorten it.
-        let is_out_of_reach = demand.ungated()[3] - demand.ungated()[2] > capacity / 2.0;
         let is_bearable =
-            backlog.wait_at(drain_rate) < NEARLY_FULL * subject.trigger || is_out_of_reach;
+            backlog.wait_at(drain_rate) < NEARLY_FULL * subject.trigger || self.is_bypassed();
         let assured = f64::from(is_bearable) * fitting;
         Allowance {
             rate: capacity + correction,

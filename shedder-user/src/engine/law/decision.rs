@@ -51,6 +51,8 @@ pub struct Decision {
     pub calm_peak: PerSecond,
     /// Whether the law is engaged and the service is still far over a limit.
     pub is_strained: bool,
+    /// Whether most of the load comes over open connections that are not shed.
+    pub is_bypassed: bool,
     /// Whether it is working off a backlog.
     pub is_draining: bool,
     /// Whether a backlog stands and nothing in it is served.

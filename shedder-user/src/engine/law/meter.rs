@@ -62,13 +62,14 @@ pub(super) fn capping(
     clock_step: Seconds,
 ) -> Meter {
     let base = (burst / rate).max(CLOCK_STEPS * clock_step);
-    let allowance = |ranks_above_p3: f64| nanos(base * (1.0 + ALIKE_SHARE * ranks_above_p3));
+    // What a stall dammed up comes at once too, so P1 has far more room.
+    let allowance_ns = [FEW, SPIKE, 1.0 + ALIKE_SHARE, 1.0, 1.0].map(|bursts| nanos(bursts * base));
     let cost_ns = costs.map(|cost| nanos(cost.round() / rate));
     Meter {
         cost_ns,
         turn_cost_ns: cost_ns,
-        allowance_ns: [3.0, 2.0, 1.0, 0.0, 0.0].map(allowance),
-        max_debt_ns: allowance(3.0),
+        allowance_ns,
+        max_debt_ns: allowance_ns[0],
         pays_on_completion: 1,
         ..Meter::NONE
     }

@@ -98,7 +98,7 @@ impl Regulator {
         if backlog.silent_for > 2.0 * LONGEST_STALL {
             return State::Released(ReleaseReason::Stalled, 0.0);
         }
-        if context.is_enforced && is_in_vain(&cut, subject, demand) {
+        if context.is_enforced && is_in_vain(&cut, subject) {
             let has_fallen = cut.fallen_for >= cut.strained_for / FEW;
             if has_fallen || !subject.is_conclusive || !subject.has_baseline {
                 cut.undo();
@@ -107,15 +107,20 @@ impl Regulator {
                 return State::Released(ReleaseReason::NoFaster, backlog.len);
             }
         }
-        let upper_fits = demand.load()[1] < FITTING_SHARE * cut.limiter.capacity();
+        // Where many answers need not wait, refusing P1 costs it more than the queue does.
+        let recent = backlog.window(backlog.averaging_time()).whole;
+        let is_partial = recent.served < TELLING_SHARE * recent.worked;
+        let upper_fits = demand.load()[1] < FITTING_SHARE * cut.limiter.capacity() || is_partial;
         // While answers come too late for anybody, P1 loses nothing by making way for P0.
         let is_hopeless = cut.rule == Rule::Collapse
             && backlog.episode().late.mean_stay() > subject.trigger / TRIGGER_SHARE;
+        // What a stall dammed up looks like a spike, for a tick or two.
+        let holds = is_borne_out(&cut, subject, demand);
+        cut.borne_out_for = f64::from(holds) * (cut.borne_out_for + demand.elapsed);
+        let is_beyond_doubt = cut.borne_out_for > FEW * TICK.as_secs_f64();
         if cut.quiet_for > RELEASE_DELAY.max(2.0 * backlog.usual_time) {
             State::Calm
-        } else if is_limiting && is_hopeless
-            || !upper_fits && (is_limiting || is_borne_out(&cut, subject, demand))
-        {
+        } else if is_limiting && is_hopeless || !upper_fits && (is_limiting || is_beyond_doubt) {
             State::Limiting(cut)
         } else {
             State::Trial(cut)
@@ -124,15 +129,13 @@ impl Regulator {
 }
 
 /// Whether the backlog stays as it is, however little is admitted. Then it is no queue, or not of our making.
-fn is_in_vain(cut: &Cut, subject: &Subject, demand: &Demand) -> bool {
+fn is_in_vain(cut: &Cut, subject: &Subject) -> bool {
     let settling_time = rules::settling_time(subject.backlog);
     let seconds = match subject.has_baseline {
         true => (cut.strained_for / FEW).max(cut.fallen_for.min(SURGE * settling_time)),
         false => cut.seconds.min(settling_time),
     };
-    let is_out_of_reach =
-        demand.ungated()[3] - demand.ungated()[1] >= subject.backlog.throughput() / 2.0;
-    rules::is_settled(subject, seconds) && !is_out_of_reach
+    rules::is_settled(subject, seconds) && !cut.is_bypassed()
 }
 
 /// Whether P0 and P1 overload the service by themselves, beyond doubt.

@@ -31,6 +31,8 @@ pub(super) fn overload(
 
     let is_spike = arriving > SPIKE * at_best && is_too_long(subject, at_best, subject.trigger);
     let is_late = subject.is_late || subject.seems_late && arriving > STEEP * at_worst;
+    // A queue that grows slowly may be chance, and there is time to see.
+    let longest = subject.trigger / if arriving > SURGE * draining { 1.0 } else { TRIGGER_SHARE };
     let rules = [
         (Rule::Spike, is_surge && is_spike),
         (
@@ -39,22 +41,21 @@ pub(super) fn overload(
         ),
         (
             Rule::Backlog,
-            is_answering
-                && is_queue(subject)
-                && is_too_long(subject, draining, subject.trigger / TRIGGER_SHARE),
+            is_answering && is_queue(subject) && is_too_long(subject, draining, longest),
         ),
         (Rule::Collapse, is_collapse(subject)),
     ];
     rules.into_iter().find_map(|(rule, holds)| holds.then_some(rule))
 }
 
-/// Clients give up and nobody is answered. Only refusing can show whether the server is working for
+/// Clients are read and give up, and nobody is answered. Only refusing can show whether the server is working for
 /// those who left, and it costs these clients nothing.
 fn is_collapse(subject: &Subject) -> bool {
     let backlog = subject.backlog;
     let patience = if subject.has_baseline { LONGEST_STALL } else { HORIZON };
     let Flow { joined, lost, .. } = backlog.window(patience).whole;
-    backlog.silent_for >= patience
+    !subject.is_unread
+        && backlog.silent_for >= patience
         && lost >= (RATE_SAMPLE * backlog.request_weight).max(joined / 2.0)
 }
 

@@ -24,6 +24,8 @@ pub(super) struct Subject<'a> {
     pub is_starving: bool,
     /// What one worker manages.
     pub least_capacity: PerSecond,
+    /// Whether the server has yet to read most of it.
+    pub is_unread: bool,
     /// Whether it can only stand for want of capacity: it is before the server, or a resource has run out.
     pub is_conclusive: bool,
     /// Whether the time in it with no queue is known.
@@ -61,6 +63,7 @@ impl<'a> Subject<'a> {
             least_capacity: 0.0,
             is_starving: false,
             seems_late: true,
+            is_unread: true,
             is_conclusive: true,
             has_baseline: true,
             is_in_kernel: true,
@@ -85,6 +88,7 @@ impl<'a> Subject<'a> {
         let is_watched = slowdown.or(over).or(exhausted).is_some();
         let trigger = TRIGGER_SHARE * situation.max_wait();
         let trigger = over.map_or(trigger, |it| trigger.min(it.signal.limit - usual).max(target));
+        let is_unread = signals.unread_share > 0.5;
         let is_timed = requests.visibility.sees_requests() || signals.unanswered.len == 0.0;
         let backlog = if is_timed { &requests.backlog } else { &signals.unanswered };
         Some(Self {
@@ -101,7 +105,8 @@ impl<'a> Subject<'a> {
             is_starving: requests.is_starving(),
             least_capacity: requests.least_capacity(),
             is_late: requests.is_late() || !is_timed,
-            is_conclusive: exhausted.is_some() || signals.unread_share > 0.5,
+            is_unread,
+            is_conclusive: exhausted.is_some() || is_unread,
             is_in_kernel: false,
             has_baseline: usual > 0.0 || !is_timed,
         })

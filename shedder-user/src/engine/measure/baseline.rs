@@ -22,6 +22,8 @@ pub(super) struct Period {
     /// Those that failed, and those that stayed unanswered for longer than any queue should last.
     pub failed: [Requests; 4],
     pub overdue: [Requests; 4],
+    /// For how long the service had used up its CPUs.
+    pub exhausted: Seconds,
     pub is_troubled: bool,
 }
 
@@ -162,7 +164,9 @@ impl Baseline {
         if !self.period.is_telling() {
             return;
         }
-        self.period.is_troubled |= !self.period.is_level();
+        // With nothing usual yet, nothing is late, so only the CPU can tell of a queue.
+        let was_busy = self.period.exhausted > NEARLY_FULL * self.period.seconds;
+        self.period.is_troubled |= !self.period.is_level() || was_busy && !self.is_known();
         let earlier = std::mem::replace(&mut self.last_period, std::mem::take(&mut self.period));
         match (self.last_period.is_troubled, self.is_known()) {
             (false, false) => self.rebase(longest),

@@ -379,6 +379,7 @@ impl InFlight {
         self.costs.end_tick();
         let has_cause = is_surging.contains(&true) || is_exhausted;
         let is_troubled = is_engaged || self.backlog.is_stalled() || self.is_late() && has_cause;
+        self.baseline.period.exhausted += f64::from(is_exhausted) * self.tick.seconds;
         self.baseline.advance(self.tick.seconds, !is_troubled, self.longest_stay());
     }
 
@@ -471,7 +472,8 @@ impl InFlight {
         let (backlog, usual) = (&self.backlog, self.response_time());
         let rate =
             backlog.line_share() * backlog.throughput().max(backlog.len / self.longest_stay());
-        let wait = if self.is_late() { backlog.wait_at(rate) } else { 0.0 };
+        let is_queue = self.is_late() || self.context.is_engaged && !self.baseline.is_known();
+        let wait = if is_queue { backlog.wait_at(rate) } else { 0.0 };
         Ok((usual + wait) / slow_time(usual))
     }
 
