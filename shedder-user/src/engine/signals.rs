@@ -7,7 +7,7 @@ use super::{
     coverage::Coverage,
     measure::{
         Backlog, Context, CpuMeter, Demand, InFlight, Listeners, Probed, QueueMeter, Stage,
-        StallMeter, Turns,
+        StallMeter, Turns, Utilisation,
     },
     observation::{Census, Connection, Endpoint, Place, Resources},
     reading::Reading,
@@ -35,6 +35,7 @@ pub struct Signals {
     queue: QueueMeter,
     probed: Probed,
     pub cpu: CpuMeter,
+    pub utilisation: Utilisation,
     memory_stall: StallMeter,
     cpu_stall: StallMeter,
     io_stall: StallMeter,
@@ -101,12 +102,21 @@ impl Signals {
         };
         self.requests.observe(now.as_secs_f64(), elapsed, &observation.requests, context);
         self.estimate(now, elapsed, observation);
+        if !is_engaged {
+            let backlog = &self.requests.backlog;
+            self.utilisation.learn(
+                self.demand.arrived - backlog.last_tick.excess(),
+                backlog,
+                &self.cpu,
+            );
+        }
         // Demand that has long done no harm becomes the usual.
         let is_troubled =
             |backlog: &Backlog| (HORIZON..BASELINE_WINDOW).contains(&backlog.standing_for);
         let is_late = is_troubled(&self.unread)
             || self.requests.is_late() && self.requests.backlog.standing_for < BASELINE_WINDOW;
-        if !is_engaged && !(is_late && self.demand.surging().contains(&true)) {
+        let is_harmful = is_late && self.demand.surging().contains(&true);
+        if !is_engaged && !is_harmful {
             self.demand.learn();
         }
         let (mut events, were_all_unknown) = (Vec::new(), self.are_all_unknown());
@@ -174,7 +184,7 @@ impl Signals {
             (on_open, self.requests.costs()),
             is_overflowing,
         );
-        self.cpu.used = 0.0;
+        self.cpu.news = None;
         self.coverage.observe(&self.demand, observation.proxy_connections);
         self.queue.note_arrivals(now, &self.demand);
         if let Some(endpoints) = &endpoints {
@@ -225,7 +235,9 @@ impl Signals {
     /// Whether this signal is of a resource that the service has used up.
     pub fn is_exhausted(&self, kind: &SignalKind) -> bool {
         self.readings.iter().filter(|it| it.signal.kind == *kind).any(|it| match kind {
-            SignalKind::Cpu => self.cpu.is_exhausted_by_service(it.signal.limit),
+            SignalKind::Cpu => self
+                .cpu
+                .is_exhausted_by_service(it.signal.limit, self.utilisation.cpu_share().is_some()),
             SignalKind::MemoryStall => it.pressure() >= Some(1.0),
             _ => false,
         })

@@ -24,8 +24,6 @@ pub(super) struct Limit {
 #[derive(Debug, Default)]
 pub(super) struct Ceiling {
     pub measured: Option<Measured>,
-    /// The requests, over the time that they would have kept all of the service's CPUs busy.
-    by_cpu: Ratio,
     /// The highest throughput in calm, since capacity was measured.
     pub calm_peak: PerSecond,
     delivered: Ratio,
@@ -41,9 +39,8 @@ impl Ceiling {
     /// For a tick on which the law is not engaged.
     pub fn learn(&mut self, Situation { signals, .. }: &Situation) {
         let (demand, requests) = (&signals.demand, &signals.requests);
-        let (elapsed, windows) = (demand.elapsed, demand.elapsed / BASELINE_WINDOW);
+        let elapsed = demand.elapsed;
         let delivered = demand.arrived - requests.backlog.last_tick.excess();
-        self.by_cpu.add(delivered, signals.cpu.used, windows);
         self.delivered.add(delivered, elapsed, elapsed / requests.backlog.averaging_time());
         let certain = self.delivered.above
             - SIGMAS * (self.delivered.above.max(0.0) * requests.backlog.request_weight).sqrt();
@@ -58,13 +55,12 @@ impl Ceiling {
             });
     }
 
-    /// A service can do no more than it did for each second that its CPUs were busy: the utilisation law.
+    /// The most that the service is known to manage.
     pub fn capacity(&self, Situation { signals, .. }: &Situation) -> Option<PerSecond> {
         let requests = &signals.requests;
-        let is_telling = |ratio: &Ratio| ratio.above >= RATE_SAMPLE && ratio.below >= HORIZON / 2.0;
         // A request cannot have used a CPU for longer than it took, whatever else the service does.
         let least = signals.cpu.count() / requests.backlog.usual_time;
-        let by_cpu = Some(self.by_cpu).filter(is_telling).and_then(|it| Some(it.get()?.max(least)));
+        let by_cpu = signals.utilisation.capacity_bound().map(|bound| bound.max(least));
         let bounds = [by_cpu, requests.capacity_bound()];
         let bound = bounds.into_iter().flatten().filter(|it| it.is_finite()).reduce(f64::min);
         let known = self.measured.map(|it| it.capacity).or(bound)?;
@@ -81,7 +77,9 @@ impl Ceiling {
                 CEILING_BURST
             };
             let lasts = share * situation.max_wait() + requests.backlog.usual_time;
-            Limit { rate: SPIKE * capacity, burst: (capacity * lasts).max(LEAST_BURST) }
+            // A burst may be all pages, where the usual mix is mostly static files.
+            let pages = (requests.backlog.usual_time / requests.response_time()).min(1.0);
+            Limit { rate: SPIKE * capacity, burst: (pages * capacity * lasts).max(LEAST_BURST) }
         });
         // Every change is a write to the kernel.
         let is_near = |old: &Limit, new: &Limit| (old.rate / new.rate - 1.0).abs() < ALIKE_SHARE;

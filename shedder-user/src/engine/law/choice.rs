@@ -6,14 +6,14 @@ use super::{Decision, Situation, adaptive::Adaptive, ladder::Ladder};
 use crate::{config, engine::memory::Learnt};
 
 pub enum Law {
-    Adaptive(Adaptive),
+    Adaptive(Box<Adaptive>),
     Ladder(Ladder),
 }
 
 impl Law {
     pub fn new(law: config::Law, clock_step: Duration) -> Self {
         match law {
-            config::Law::Adaptive => Self::Adaptive(Adaptive::new(clock_step)),
+            config::Law::Adaptive => Self::Adaptive(Box::new(Adaptive::new(clock_step))),
             config::Law::Ladder => Self::Ladder(Ladder::default()),
         }
     }

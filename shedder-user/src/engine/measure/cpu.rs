@@ -66,13 +66,19 @@ impl Interval {
     }
 }
 
+/// The service's own work and anybody's, as the time that all of its CPUs would need for it.
+#[derive(Clone, Copy)]
+pub struct CpuTime {
+    pub own: Seconds,
+    pub busy: Seconds,
+}
+
 pub struct CpuMeter {
     last: Known<(Duration, CpuTotals)>,
     intervals: VecDeque<Interval>,
     advanced_at: Duration,
-    /// The service's own work in the last interval, as the time that all of its CPUs would need for it.
-    /// Zero on a tick with no new reading.
-    pub used: Seconds,
+    /// Of the interval that ended on this tick, if one did.
+    pub news: Option<CpuTime>,
 }
 
 impl Default for CpuMeter {
@@ -81,7 +87,7 @@ impl Default for CpuMeter {
             last: Err(Unknown::Pending),
             intervals: VecDeque::new(),
             advanced_at: Duration::ZERO,
-            used: 0.0,
+            news: None,
         }
     }
 }
@@ -92,7 +98,8 @@ impl CpuMeter {
         match (&self.last, &totals) {
             (Ok(old), Ok(new)) => match Interval::between(*old, (now, *new)) {
                 Some(interval) => {
-                    self.used = interval.quota.max(interval.own / new.summed.cpus.max(1) as f64);
+                    let own = interval.quota.max(interval.own / new.summed.cpus.max(1) as f64);
+                    self.news = Some(CpuTime { own, busy: interval.shares().0 * interval.wall });
                     self.intervals.push_front(interval);
                     self.intervals.truncate(CPU_INTERVALS);
                     self.advanced_at = now;
@@ -134,12 +141,14 @@ impl CpuMeter {
     }
 
     /// Whether the service itself, rather than a neighbour, has taken the CPU up to `limit`.
-    pub fn is_exhausted_by_service(&self, limit: f64) -> bool {
+    /// `is_cpu_bound` says that its requests are known to take the CPU, in whichever process.
+    pub fn is_exhausted_by_service(&self, limit: f64, is_cpu_bound: bool) -> bool {
         // The newest interval alone sees a spike soonest.
         self.intervals.front().into_iter().chain(&self.window()).any(|interval| {
             let (cpus, quota) = interval.shares();
             quota >= CPU_EXHAUSTED * limit
-                || cpus >= CPU_EXHAUSTED * limit && interval.own >= CPU_OWN_SHARE * interval.tasks
+                || cpus >= CPU_EXHAUSTED * limit
+                    && (is_cpu_bound || interval.own >= CPU_OWN_SHARE * interval.tasks)
         })
     }
 }

@@ -4,36 +4,8 @@
 //! more than one over capacity. A slow spell lengthens both the line and the answers too, so that
 //! must also show between each request and the one before.
 
-use crate::engine::{measure::average::ewma_alpha, tuning::*};
-
-/// It is learnt from this many requests, and counts once it is this many standard errors from zero.
-const CROWDING_SAMPLE: Requests = 2000.0;
-const CROWDING_SIGMAS: Times = 5.0;
-
-/// A least-squares line, from fading sums of 1, x, y, x², xy and y².
-#[derive(Clone, Copy, Debug, Default)]
-struct Fit([f64; 6]);
-
-impl Fit {
-    fn add(&mut self, x: f64, y: f64) {
-        let (kept, terms) =
-            (1.0 - ewma_alpha(1.0, CROWDING_SAMPLE), [1.0, x, y, x * x, x * y, y * y]);
-        self.0 = std::array::from_fn(|index| self.0[index] * kept + terms[index]);
-    }
-
-    fn mean_x(&self) -> f64 {
-        self.0[1] / self.0[0]
-    }
-
-    /// The slope, if it is this far above zero.
-    fn rise(&self, sigmas: Times) -> Option<f64> {
-        let [count, x, y, xx, xy, yy] = self.0;
-        let [xx, xy, yy] = [xx - x * x / count, xy - x * y / count, yy - y * y / count];
-        let slope = xy / xx;
-        let error = ((yy - slope * xy).max(0.0) / (count - 2.0) / xx).sqrt();
-        (count >= RATE_SAMPLE && slope > sigmas * error).then_some(slope)
-    }
-}
+use super::fit::{FIT_SIGMAS, Fit};
+use crate::engine::tuning::*;
 
 /// Latency against the work ahead.
 #[derive(Clone, Debug, Default)]
@@ -59,8 +31,8 @@ impl Crowding {
 
     /// The most work a second that the service can do, if that shows.
     pub fn capacity_bound(&self) -> Option<PerSecond> {
-        let overall = self.crowded.rise(CROWDING_SIGMAS)?;
-        Some(1.0 / self.steps.rise(CROWDING_SIGMAS / 2.0)?.min(overall))
+        let overall = self.crowded.rise(FIT_SIGMAS)?;
+        Some(1.0 / self.steps.rise(FIT_SIGMAS / 2.0)?.min(overall))
     }
 }
 

@@ -180,8 +180,8 @@ impl InFlight {
         let RequestKind::Asked { tier, port, weight, first, observed } = kind else { return };
         let (tier, weight, backlog) = (tier.index(), f64::from(weight), &self.backlog);
         // A request may be timed twice, in front and at an observed port behind.
-        let has_joined = !(observed && self.visibility.sees_the_front())
-            && !self.stuck_ports().any(|it| it == port);
+        let is_repeat = observed && self.visibility.sees_the_front();
+        let has_joined = !is_repeat && self.stuck_ports().all(|it| it != port);
         let news = self.tick.joined - self.tick.served;
         let is_queue_short =
             backlog.queued() + news < backlog.throughput() * backlog.usual_time / 2.0 + FEW;
@@ -327,7 +327,9 @@ impl InFlight {
                 self.usual_time.add(served * age.min(own_time), served, 0.0);
             }
             request.is_parked = request.is_passed && !are_waiting[tier];
-            if age > own_time + self.max_wait() {
+            // While the law drains a queue, it must see all of it.
+            let is_in_queue = self.context.is_engaged && !request.is_passed;
+            if age > own_time + self.max_wait() && !is_in_queue {
                 self.drop_out(request, true);
                 self.overtaking.note_end(tier);
                 self.upper_losses += f64::from(tier < 2 && !request.is_parked && !request.gave_up);
