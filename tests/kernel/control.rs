@@ -32,9 +32,10 @@ fn a_spike_is_shed_from_the_bottom_and_shedding_ends_with_it() -> Result<()> {
         (Style::Eager, "cpu"),
         (Style::Eager, "slowdown"),
     ] {
-        let others =
-            if signal == "slowdown" { "signals.cpu = false" } else { "signals.slowdown = false" };
-        let rig = Rig::new(&web(others), &[])?;
+        let others = ["queue", "cpu", "slowdown"].into_iter().filter(|it| *it != signal);
+        let others: String = others.map(|it| format!("signals.{it} = false\n")).collect();
+        let others = others + "signals.memory-stall = false";
+        let rig = Rig::new(&web(&others), &[])?;
         let _server = Server::start(&rig.pair.server, style, PORT, CAPACITY)?;
         let phases = [(secs(1), mix(CAPACITY, 0.6)), (secs(6), mix(CAPACITY, 4.0))];
         let [p0, p1, _, p3] =

@@ -85,15 +85,17 @@ impl<'a> Subject<'a> {
         ];
         let held = limits.into_iter().flatten().reduce(f64::min);
         let target = (held.unwrap_or(SLOWDOWN_TARGET * slow_time(usual)) - usual).max(usual / 4.0);
-        let is_watched = slowdown.or(over).or(exhausted).is_some();
+        // Timed requests that the server has yet to read are counted here, and not in the kernel's backlog.
+        let queue = situation.reading(|kind| *kind == SignalKind::Queue);
+        let is_unread = signals.unread_share > 0.5;
+        let is_watched = slowdown.or(over).or(exhausted).or(queue.filter(|_| is_unread)).is_some();
         let trigger = TRIGGER_SHARE * situation.max_wait();
         let trigger = over.map_or(trigger, |it| trigger.min(it.signal.limit - usual).max(target));
-        let is_unread = signals.unread_share > 0.5;
         let is_timed = requests.visibility.sees_requests() || signals.unanswered.len == 0.0;
         let backlog = if is_timed { &requests.backlog } else { &signals.unanswered };
         Some(Self {
             backlog,
-            signal: over.or(exhausted).or(slowdown).or(latency).or(resource)?,
+            signal: over.or(exhausted).or(slowdown).or(latency).or(resource).or(queue)?,
             trigger: if is_watched && (is_timed || exhausted.is_some()) {
                 trigger
             } else {
