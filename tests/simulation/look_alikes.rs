@@ -177,9 +177,8 @@ fn a_latency_limit_out_of_reach_gets_a_warning() {
 
 #[test]
 fn a_server_that_never_answers_again_is_tried_once_and_let_go() {
-    let speed = Steps::constant(1.0).during(3.0..100.0, 0.0);
-    let outcome =
-        run(&Workload { speed, queue: Queue::Inside, ..Workload::steady(200.0, 10, 0.6, 90.0) }, 1);
+    let steady = Workload { queue: Queue::Inside, ..Workload::steady(200.0, 10, 0.6, 90.0) };
+    let outcome = run(&Workload { dependency: (1.0, from_3s(0.01, 1e6)), ..steady.clone() }, 1);
     assert_eq!(
         (outcome.refused(0.0..14.0), outcome.refused(30.0..90.0)),
         (0.0, 0.0),
@@ -187,6 +186,10 @@ fn a_server_that_never_answers_again_is_tried_once_and_let_go() {
         outcome.log
     );
     assert!(outcome.log.contains("stopped shedding, since the server answers nothing"));
+
+    // One that does not even accept is working for nobody.
+    let frozen = run(&Workload { speed: from_3s(1.0, 0.0), backlog: 1 << 16, ..steady }, 1);
+    assert_eq!((frozen.refused(0.0..90.0), frozen.warnings), (0.0, vec![Warning::Stalled]));
 }
 
 #[test]
