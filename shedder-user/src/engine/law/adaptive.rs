@@ -111,6 +111,12 @@ impl Adaptive {
         let ungated = demand.ungated()[3];
         let rate = (allowance.rate - ungated).max(0.0);
         let gate = self.spend(rate, assured, situation);
+        // Refused clients come back all at once, after a gap in which everything fits.
+        let gate = if gate.meter.cost_ns == [0; 4] && gate.keep == Tier::P3 {
+            self.ceiling_gate(situation)
+        } else {
+            gate
+        };
         Decision {
             gate,
             shedding: self.keep < Tier::P3 || self.quiet_for < TREND_WINDOW,
@@ -216,6 +222,12 @@ impl Adaptive {
         Gate { keep: self.keep, meter }
     }
 
+    fn ceiling_gate(&mut self, situation: &Situation) -> Gate {
+        let (limit, costs) = (self.ceiling.limit(situation), situation.signals.requests.costs());
+        let meter = limit.map(|limit| meter::capping(limit, costs, self.clock_step));
+        meter.map_or(Gate::OPEN, |meter| Gate { keep: Tier::P3, meter })
+    }
+
     fn under_ceiling(&mut self, situation: &Situation, open: Decision) -> Decision {
         let (signals, demand) = (situation.signals, &situation.signals.demand);
         (self.keep, self.peak, self.bypassed_for) = (Tier::P3, [0.0; 4], 0.0);
@@ -224,11 +236,8 @@ impl Adaptive {
         let change = if has_leapt { 1.0 } else { -HORIZON };
         self.alert_for = (self.alert_for + change * demand.elapsed).clamp(0.0, HORIZON);
         self.ceiling.learn(situation);
-        let limit = self.ceiling.limit(situation).filter(|_| open.pressure.is_some());
-        let meter =
-            limit.map(|limit| meter::capping(limit, signals.requests.costs(), self.clock_step));
         Decision {
-            gate: meter.map_or(Gate::OPEN, |meter| Gate { keep: Tier::P3, meter }),
+            gate: if open.pressure.is_some() { self.ceiling_gate(situation) } else { Gate::OPEN },
             is_alert: has_leapt && self.alert_for < HORIZON,
             calm_peak: self.ceiling.calm_peak,
             ..open
