@@ -20,7 +20,7 @@ impl RoomFinder {
         self.0 += 1.0;
     }
 
-    /// The room after this tick. Failures with no lateness have another cause.
+    /// The room after this tick. Failures with no queue have another cause, such as a restart.
     /// It grows while nothing fails, and is forgotten once it would outlast `max_wait`.
     pub fn end_tick(
         &mut self,
@@ -28,11 +28,12 @@ impl RoomFinder {
         is_late: bool,
         max_wait: Seconds,
     ) -> Option<Requests> {
-        let is_found = self.0 > FEW - 0.5 && is_late;
-        self.0 = if is_found { 0.0 } else { self.0.clamp(0.0, FEW) };
+        let has_queue = backlog.queued() >= FEW;
+        let is_found = self.0 > FEW - 0.5 && is_late && has_queue;
+        self.0 = if is_found || !has_queue { 0.0 } else { self.0.clamp(0.0, FEW) };
         let grown =
             backlog.room.map(|room| room * (backlog.last_tick.seconds / EVIDENCE_WINDOW).exp());
         let grown = grown.filter(|room| *room < backlog.proven * max_wait);
-        is_found.then(|| backlog.queued().max(FEW)).into_iter().chain(grown).reduce(f64::min)
+        is_found.then(|| backlog.queued()).into_iter().chain(grown).reduce(f64::min)
     }
 }
