@@ -6,8 +6,7 @@ use super::{
     measure::{Demand, InFlight},
     reading::Reading,
     tuning::{Requests, Seconds},
-    warning::Blindness,
-    warning_tracker::WARNING_DELAY,
+    warning::{Blindness, WARNING_DELAY},
 };
 use crate::config::{Service, SignalKind};
 

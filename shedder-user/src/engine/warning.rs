@@ -2,7 +2,11 @@
 
 use std::{fmt, sync::Arc};
 
+use super::tuning::Seconds;
 use crate::config::SignalKind;
+
+/// What holds for less is not worth an operator's time.
+pub(super) const WARNING_DELAY: Seconds = 3.0;
 
 /// Why no signal could show an overload.
 #[derive(Clone, Debug, PartialEq)]

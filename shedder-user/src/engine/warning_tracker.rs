@@ -8,12 +8,10 @@ use super::{
     law::Decision,
     signals::Signals,
     tuning::{FEW, RATE_SAMPLE, Requests, Seconds},
-    warning::{Inaction, Warning},
+    warning::{Inaction, WARNING_DELAY, Warning},
 };
 use crate::config::{Service, Shed, SignalKind};
 
-/// What holds for less is not worth an operator's time.
-pub(super) const WARNING_DELAY: Seconds = 3.0;
 /// How long a mark, or the lack of one, is remembered. Marked traffic may be rare.
 const MARK_WINDOW: Seconds = 600.0;
 /// A warning that comes back within this long is not logged again.
