@@ -104,11 +104,7 @@ impl Signals {
         self.estimate(now, elapsed, observation);
         if !is_engaged {
             let backlog = &self.requests.backlog;
-            self.utilisation.learn(
-                self.demand.arrived - backlog.last_tick.excess(),
-                backlog,
-                &self.cpu,
-            );
+            self.utilisation.learn(backlog.delivered(self.demand.arrived), backlog, &self.cpu);
         }
         // Demand that has long done no harm becomes the usual.
         let is_troubled =

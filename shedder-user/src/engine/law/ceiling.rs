@@ -4,7 +4,7 @@
 //! daemon can look.
 
 use super::decision::Situation;
-use crate::engine::{measure::Ratio, tuning::*};
+use crate::engine::{headroom::is_beaten, measure::Ratio, tuning::*};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Measured {
@@ -40,7 +40,7 @@ impl Ceiling {
     pub fn learn(&mut self, Situation { signals, .. }: &Situation) {
         let (demand, requests) = (&signals.demand, &signals.requests);
         let elapsed = demand.elapsed;
-        let delivered = demand.arrived - requests.backlog.last_tick.excess();
+        let delivered = requests.backlog.delivered(demand.arrived);
         self.delivered.add(delivered, elapsed, elapsed / requests.backlog.averaging_time());
         let certain = self.delivered.above
             - SIGMAS * (self.delivered.above.max(0.0) * requests.backlog.request_weight).sqrt();
@@ -51,7 +51,7 @@ impl Ceiling {
             self.measured.map(|it| Measured { age: it.age + elapsed, ..it }).filter(|it| {
                 it.age < CAPACITY_LIFETIME
                     && it.response_time <= SPIKE * requests.response_time()
-                    && self.calm_peak <= BEATEN * it.capacity
+                    && !is_beaten(it.capacity, self.calm_peak)
             });
     }
 

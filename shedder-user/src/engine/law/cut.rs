@@ -64,7 +64,7 @@ impl Cut {
         if queued < BUSY_SHARE * target {
             self.limiter.probe(demand, horizon);
         } else if !backlog.is_stalled() {
-            let delivered = demand.arrived - backlog.last_tick.excess();
+            let delivered = backlog.delivered(demand.arrived);
             self.limiter.measure(delivered, demand.elapsed, SURGE * backlog.averaging_time());
         }
         let capacity = self.limiter.capacity();

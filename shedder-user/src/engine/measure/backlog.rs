@@ -91,6 +91,11 @@ impl Backlog {
         );
     }
 
+    /// What the service did on the last tick: all that `arrived`, seen here or not, less what piled up.
+    pub fn delivered(&self, arrived: Requests) -> Requests {
+        arrived - self.last_tick.excess()
+    }
+
     /// The answers a second, of late.
     pub fn throughput(&self) -> PerSecond {
         self.answered.get().unwrap_or(0.0).max(0.0)
