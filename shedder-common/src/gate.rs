@@ -144,10 +144,17 @@ impl Gate {
         }
     }
 
-    /// Spends the tokens of admitted attempts, unless their handshakes will.
+    /// Spends the tokens of admitted attempts, unless their handshakes will. A retransmission pays at once:
+    /// those that were refused together come back together, before any handshake can complete.
     #[inline(always)]
-    pub(crate) fn charge_attempts(&self, bucket: &Word, now: Nanos, tier: Tier, count: u16) {
-        if self.meter.pays_on_completion == 0 {
+    pub(crate) fn charge_attempts(
+        &self,
+        bucket: &Word,
+        (now, tier): (Nanos, Tier),
+        count: u16,
+        is_retry: bool,
+    ) {
+        if is_retry || self.meter.pays_on_completion == 0 {
             let cost = u64::from(self.meter.cost_ns[tier.index()]) * u64::from(count);
             self.charge(bucket, now, cost.min(u32::MAX.into()) as u32);
         }
@@ -178,7 +185,7 @@ mod tests {
 
     fn attempt(gate: &Gate, bucket: &Word, now: Nanos, tier: Tier) -> bool {
         let is_admitted = gate.admits(bucket, now, tier, gate.meter.allowance(tier, false).into());
-        is_admitted.then(|| gate.charge_attempts(bucket, now, tier, 1)).is_some()
+        is_admitted.then(|| gate.charge_attempts(bucket, (now, tier), 1, false)).is_some()
     }
 
     #[test]
@@ -187,6 +194,20 @@ mod tests {
         let held = Tier::ALL.map(|tier| meter.turn_allowance(tier, true));
         assert_eq!(held, [Meter::UNLIMITED, 200, 50, 62]);
         assert_eq!(meter.turn_allowance(Tier::P1, false), 300);
+    }
+
+    #[test]
+    fn a_wave_of_retransmissions_does_not_outrun_a_bucket_that_waits_for_handshakes() {
+        let meter =
+            Meter { cost_ns: [1000; 4], max_debt_ns: 50_000, pays_on_completion: 1, ..Meter::NONE };
+        let gate = Gate::leased(START, Tier::P3, meter);
+        let admitted = [false, true].map(|is_retry| {
+            let bucket = Word::default();
+            let admits = |_: &u32| gate.admits(&bucket, START, Tier::P3, 4000);
+            let charge = |_| gate.charge_attempts(&bucket, (START, Tier::P3), 1, is_retry);
+            (0..150).filter(admits).map(charge).count()
+        });
+        assert_eq!(admitted, [150, 5]);
     }
 
     #[test]

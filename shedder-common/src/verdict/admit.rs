@@ -122,7 +122,7 @@ fn judge(
         !(retry | has_own_tier(source, marking))
             || gate.keep_tier(now).is_none_or(|keep| tier <= keep)
     } else if has_token(maps, (service, gate), (now, tier), allowance, address)? {
-        gate.charge_attempts(&shared.bucket, now, tier, attempts_in(frame, port));
+        gate.charge_attempts(&shared.bucket, (now, tier), attempts_in(frame, port), retry);
         true
     } else {
         false
