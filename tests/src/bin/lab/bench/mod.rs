@@ -58,12 +58,14 @@ enum Which {
     Asking,
     /// WordPress and Redmine under a crawler, beside limit_conn and HAProxy's priority queue
     Apps,
+    /// WordPress and nginx under calm, bursty traffic, with reloads and a busy neighbour; a round is a minute
+    Calm,
 }
 
 #[derive(clap::Args)]
 pub struct Bench {
     which: Which,
-    /// Rounds of each measurement [default: 15 for packet, 7 for asking, hooks and timing, 5 for refuse and replay, else 3]
+    /// Rounds of each measurement [default: 60 for calm, 15 for packet, 7 for asking, hooks and timing, 5 for refuse and replay, else 3]
     #[arg(long)]
     rounds: Option<usize>,
     /// Only the rows whose name contains this; for `sockets`, seeds, workloads or families between `|`
@@ -107,6 +109,7 @@ impl Bench {
             Which::Asking => asking::run(self.rounds.unwrap_or(7)),
             Which::Servers => self.servers.run(rounds, &self.only, logs),
             Which::Apps => self.apps.run(rounds, &self.only),
+            Which::Calm => apps::calm::run(self.rounds.unwrap_or(60)),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);
         Ok(())

@@ -29,7 +29,7 @@ pub struct Recipe {
 pub struct App<'a> {
     pub recipe: &'a Recipe,
     pub pages: Vec<String>,
-    server: Tree,
+    pub server: Tree,
     _database: Tree,
     pub pair: Pair,
     directory: TempDir,

@@ -64,7 +64,7 @@ impl Guard {
         Peer::haproxy(&app.pair.server, PORT, &app.file("haproxy.cfg", &blanks)?).map(Some)
     }
 
-    fn shedder(self, app: &App) -> Result<Daemon> {
+    pub fn shedder(self, app: &App) -> Result<Daemon> {
         let shed = if self == Self::ShedderOnRequests { "shed = 'requests'" } else { "" };
         Daemon::start(&app.pair.server, &(app.file("shedder.toml", &[])? + shed), &[])
     }

@@ -2,6 +2,7 @@
 
 mod app;
 mod browser;
+pub mod calm;
 mod guard;
 mod outcome;
 mod traffic;

@@ -87,6 +87,22 @@ impl Traffic {
     }
 }
 
+/// Every request of `load` as a visit, and how it ended.
+pub fn visits(app: &App, load: &Load) -> Result<Records> {
+    browse(&app.pair.client, async || {
+        let (scene, mut visits) = (Scene::new(app, Instant::now()), JoinSet::new());
+        for (page, record) in load.schedule().into_iter().enumerate() {
+            let scene = scene.clone();
+            visits.spawn_local(async move {
+                sleep_until(scene.start + record.at).await;
+                scene.fetch(&mut Browser::new(record.tier), record, page).await
+            });
+        }
+        visits.join_all().await;
+        Records(scene.ended.take())
+    })
+}
+
 /// Pages a second, for a crowd that keeps the server busy.
 pub fn capacity(app: &App, lasting: Duration) -> Result<f64> {
     let records = browse(&app.pair.client, async || {
