@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use server::serve;
+use shedder::status::TierStatus;
 
 use crate::{
     binary,
@@ -65,7 +66,7 @@ impl Live {
         Ok(Self { workload, late_daemon, daemon, server, pair })
     }
 
-    /// Only the fates' latencies are known, and the daemon's log and evictions.
+    /// Only the fates' latencies are known, and the daemon's log and counts.
     pub fn run(&mut self) -> Result<Outcome> {
         let Self { workload, late_daemon, daemon, server, pair } = self;
         let requests = workload.requests();
@@ -85,8 +86,12 @@ impl Live {
         })?;
         ensure!(server.0.try_wait()?.is_none(), "the server has ended");
         let Some(daemon) = daemon else { return Ok(Outcome { fates, ..Outcome::default() }) };
-        let evicted = daemon.service()?.tiers.iter().map(|tier| tier.evicted as usize).sum();
-        Ok(Outcome { fates, evicted, log: daemon.log(), ..Outcome::default() })
+        let tiers = daemon.service()?.tiers;
+        let evicted = tiers.iter().map(|tier| tier.evicted as usize).sum();
+        let refused =
+            |it: &TierStatus| it.shed + it.requests_shed + it.retries_admitted - it.retries;
+        let counted_refusals = tiers.iter().map(refused).sum();
+        Ok(Outcome { fates, evicted, counted_refusals, log: daemon.log(), ..Outcome::default() })
     }
 }
 

@@ -39,6 +39,8 @@ pub struct Outcome {
     /// In order of time.
     pub verdicts: Vec<Judged>,
     pub evicted: usize,
+    /// On real sockets, the first attempts and requests that the daemon counted as refused.
+    pub counted_refusals: u64,
     pub p0_overload_ticks: u32,
     /// All that the engine announced, with the time.
     pub log: String,

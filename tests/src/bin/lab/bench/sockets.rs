@@ -23,6 +23,8 @@ const FEWEST_REQUESTS: usize = 100;
 /// Points by which a tier's served share may differ.
 const AGREEMENT: f64 = 5.0;
 
+type Run = [f64; 6];
+
 struct Subject {
     label: String,
     name: String,
@@ -31,8 +33,12 @@ struct Subject {
 }
 
 impl Subject {
-    fn served(&self, outcome: &Outcome) -> [f64; 4] {
-        [0, 1, 2, 3].map(|tier| 100.0 * outcome.served(self.workload.scored(), tier))
+    /// The percentage of each tier that was served, then that of all which was refused, and the evictions.
+    fn served(&self, outcome: &Outcome) -> Run {
+        let [p0, p1, p2, p3] =
+            [0, 1, 2, 3].map(|tier| 100.0 * outcome.served(self.workload.scored(), tier));
+        let refused = 100.0 * outcome.counted_refusals as f64 / outcome.fates.len() as f64;
+        [p0, p1, p2, p3, refused, outcome.evicted as f64]
     }
 
     /// The share of a CPU that it needs.
@@ -112,7 +118,7 @@ pub fn run(rounds: usize, only: &str, logs: Option<&Path>) -> Result<()> {
             {
                 let outcome = outcome.with_context(|| subject.label.clone())?;
                 eprintln!(
-                    "{}, {:?}: {:.0?}",
+                    "{}, {:?}: {:.1?}",
                     subject.label,
                     subject.protection,
                     subject.served(&outcome)
@@ -128,9 +134,12 @@ pub fn run(rounds: usize, only: &str, logs: Option<&Path>) -> Result<()> {
     Ok(())
 }
 
-fn print(subjects: &[Subject], runs: &[Vec<[f64; 4]>]) {
+fn print(subjects: &[Subject], runs: &[Vec<Run>]) {
     let tiers = ["P0 %: simulated, real", "P1", "P2", "P3"];
-    print_header(&[&["workload", "protection"][..], &tiers, &["widest gap"]].concat());
+    print_header(
+        &[&["workload", "protection"][..], &tiers, &["widest gap", "refused %", "evicted"]]
+            .concat(),
+    );
     let mut agreeing = 0;
     for (subject, runs) in subjects.iter().zip(runs) {
         let simulated = subject.served(&simulate(&subject.workload, subject.protection));
@@ -141,7 +150,9 @@ fn print(subjects: &[Subject], runs: &[Vec<[f64; 4]>]) {
         let names = [subject.label.clone(), format!("{:?}", subject.protection).to_lowercase()];
         let cells =
             pairs().map(|(it, real)| format!("{it:.0}, {}", real.and_furthest_from(*it, 0)));
-        print_row(&names.into_iter().chain(cells).chain([format!("{gap:.1}")]).collect::<Vec<_>>());
+        let count = |at: usize, digits| Figures::of(runs, |run| run[at]).and_highest(digits);
+        let last = [format!("{gap:.1}"), count(4, 2), count(5, 0)];
+        print_row(&names.into_iter().chain(cells).chain(last).collect::<Vec<_>>());
     }
     println!("\n{agreeing} of {} agree within {AGREEMENT} points for each tier.", subjects.len());
 }
