@@ -96,3 +96,27 @@ fn a_dry_run_is_scored_as_no_protection() {
     assert_eq!(score.misses(), ["P0", "P1", "work"]);
     assert_eq!((score.shedder.both, score.refused), (score.unprotected.both, 0.0));
 }
+
+fn scored(name: &str) -> Score {
+    Score::of(&Workload::called(name).unwrap())
+}
+
+#[test]
+fn long_polls_do_not_keep_a_prompt_server_cut() {
+    assert!(scored("851").holds());
+}
+
+#[test]
+fn upper_tiers_that_rise_with_a_rush_still_show_starvation() {
+    assert!(scored("655").holds());
+}
+
+#[test]
+fn static_files_do_not_hide_the_queue_of_a_fast_site() {
+    assert!(scored("434").holds());
+}
+
+#[test]
+fn a_server_that_p0_and_p1_just_fill_is_not_taken_to_be_slow_by_nature() {
+    assert_eq!(scored("slow-ports").shedder.tiers[0], 1.0);
+}

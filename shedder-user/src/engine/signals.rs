@@ -98,7 +98,7 @@ impl Signals {
             max_wait: self.max_wait,
             is_engaged,
             is_exhausted: self.is_exhausted(&SignalKind::Cpu),
-            is_surging: self.demand.surging(),
+            is_surging: self.demand.surging_alone(),
         };
         self.requests.observe(now.as_secs_f64(), elapsed, &observation.requests, context);
         self.estimate(now, elapsed, observation);
@@ -112,7 +112,7 @@ impl Signals {
         let is_late = is_troubled(&self.unread)
             || self.requests.is_late() && self.requests.backlog.standing_for < BASELINE_WINDOW;
         let is_harmful = is_late && self.demand.surging().contains(&true);
-        if !is_engaged && !is_harmful {
+        if !is_engaged && !is_harmful && self.demand.refused == 0 {
             self.demand.learn();
         }
         let (mut events, were_all_unknown) = (Vec::new(), self.are_all_unknown());

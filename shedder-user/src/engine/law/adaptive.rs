@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use shedder_common::Tier;
+use shedder_common::{Tier, gate::Meter};
 
 use super::{
     ceiling::{Ceiling, Measured},
@@ -110,15 +110,8 @@ impl Adaptive {
         }
         let ungated = demand.ungated()[3];
         let rate = (allowance.rate - ungated).max(0.0);
-        let gate = self.spend(rate, assured, situation);
-        // Refused clients come back all at once, after a gap in which everything fits.
-        let gate = if gate.meter.cost_ns == [0; 4] && gate.keep == Tier::P3 {
-            self.ceiling_gate(situation)
-        } else {
-            gate
-        };
         Decision {
-            gate,
+            gate: self.spend(rate, assured, situation),
             shedding: self.keep < Tier::P3 || self.quiet_for < TREND_WINDOW,
             deciding: signal,
             rule: Some(rule),
@@ -211,7 +204,11 @@ impl Adaptive {
         let has_surplus = |tier: &Tier| gated[tier.index() - 1] + LEAST_RATE < rate;
         self.keep =
             Tier::ALL[1..].iter().copied().rfind(has_surplus).unwrap_or(Tier::P0).max(assured);
-        let mut meter = meter::rationing(rate, (assured, self.keep), situation, self.clock_step);
+        // Refused clients come back all at once, after a gap in which everything fits.
+        let mut meter = match assured {
+            Tier::P3 => self.ceiling_meter(situation),
+            _ => meter::rationing(rate, (assured, self.keep), situation, self.clock_step),
+        };
 
         if ungated[3] - ungated[self.keep.index()] >= LEAST_RATE {
             self.bypassed_for += demand.elapsed;
@@ -222,10 +219,9 @@ impl Adaptive {
         Gate { keep: self.keep, meter }
     }
 
-    fn ceiling_gate(&mut self, situation: &Situation) -> Gate {
+    fn ceiling_meter(&mut self, situation: &Situation) -> Meter {
         let (limit, costs) = (self.ceiling.limit(situation), situation.signals.requests.costs());
-        let meter = limit.map(|limit| meter::capping(limit, costs, self.clock_step));
-        meter.map_or(Gate::OPEN, |meter| Gate { keep: Tier::P3, meter })
+        limit.map_or(Meter::NONE, |limit| meter::capping(limit, costs, self.clock_step))
     }
 
     fn under_ceiling(&mut self, situation: &Situation, open: Decision) -> Decision {
@@ -236,8 +232,9 @@ impl Adaptive {
         let change = if has_leapt { 1.0 } else { -HORIZON };
         self.alert_for = (self.alert_for + change * demand.elapsed).clamp(0.0, HORIZON);
         self.ceiling.learn(situation);
+        let meter = open.pressure.map_or(Meter::NONE, |_| self.ceiling_meter(situation));
         Decision {
-            gate: if open.pressure.is_some() { self.ceiling_gate(situation) } else { Gate::OPEN },
+            gate: Gate { keep: Tier::P3, meter },
             is_alert: has_leapt && self.alert_for < HORIZON,
             calm_peak: self.ceiling.calm_peak,
             ..open

@@ -82,7 +82,11 @@ impl Ceiling {
             Limit { rate: SPIKE * capacity, burst: (pages * capacity * lasts).max(LEAST_BURST) }
         });
         // Every change is a write to the kernel.
-        let is_near = |old: &Limit, new: &Limit| (old.rate / new.rate - 1.0).abs() < ALIKE_SHARE;
+        let is_near = |old: &Limit, new: &Limit| {
+            [old.rate / new.rate, old.burst / new.burst]
+                .iter()
+                .all(|it| (it - 1.0).abs() < ALIKE_SHARE)
+        };
         self.limit = wanted.map(|new| self.limit.filter(|old| is_near(old, &new)).unwrap_or(new));
         self.limit
     }

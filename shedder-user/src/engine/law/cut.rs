@@ -61,7 +61,10 @@ impl Cut {
         // A guess at capacity must not make room for itself.
         let drain_rate = share * self.limiter.capacity().min(backlog.proven);
         let (queued, target) = (backlog.queued(), subject.target_queue(drain_rate));
-        if queued < BUSY_SHARE * target {
+        // A few long polls that are not yet known as such can pass for a short queue.
+        let is_no_queue =
+            subject.is_prompt && queued < FEW * target && self.seconds > backlog.averaging_time();
+        if is_no_queue || queued < BUSY_SHARE * target {
             self.limiter.probe(demand, horizon);
         } else if !backlog.is_stalled() {
             let delivered = backlog.delivered(demand.arrived);

@@ -7,6 +7,8 @@ use crate::engine::tuning::*;
 
 /// The bucket's clock moves in steps, so even the lowest tier's burst must cover this many.
 const CLOCK_STEPS: Times = 2.0;
+/// P3's retransmissions get this share of its burst, and so stand behind its first attempts.
+const RETRY_SHARE: Share = 0.25;
 
 fn nanos(seconds: Seconds) -> u32 {
     (seconds * 1e9).clamp(1.0, 4e9) as u32
@@ -32,8 +34,7 @@ pub(super) fn rationing(
     // A tier's quiet sources stand before its heavy ones, and still behind the next tier up.
     let quiet_lead = f64::from(situation.service.fair_share) * (2.0 * lead).min(longest_lead);
     let lead = lead.min(longest_lead) + quiet_lead;
-    // P3's retransmissions stand behind its first attempts.
-    let mut allowance_ns = [nanos(base / 4.0); 5];
+    let mut allowance_ns = [nanos(RETRY_SHARE * base); 5];
     for tier in Tier::ALL {
         let leads = keep.index().saturating_sub(tier.index()) as f64;
         allowance_ns[tier.index()] =
@@ -55,7 +56,7 @@ pub(super) fn rationing(
     }
 }
 
-/// Admits everything below a ceiling. Only completed handshakes pay, so a flood cannot reach it.
+/// Admits everything below a ceiling. A first attempt pays only with its handshake, so a flood cannot reach it.
 pub(super) fn capping(
     Limit { rate, burst }: Limit,
     costs: [Times; 4],
@@ -63,7 +64,8 @@ pub(super) fn capping(
 ) -> Meter {
     let base = (burst / rate).max(CLOCK_STEPS * clock_step);
     // What a stall dammed up comes at once too, so P1 has far more room.
-    let allowance_ns = [FEW, SPIKE, 1.0 + ALIKE_SHARE, 1.0, 1.0].map(|bursts| nanos(bursts * base));
+    let allowance_ns =
+        [FEW, SPIKE, 1.0 + ALIKE_SHARE, 1.0, RETRY_SHARE].map(|bursts| nanos(bursts * base));
     let cost_ns = costs.map(|cost| nanos(cost.round() / rate));
     Meter {
         cost_ns,

@@ -150,5 +150,12 @@ fn is_borne_out(cut: &Cut, subject: &Subject, demand: &Demand) -> bool {
         && wait_at(capacity) > NEARLY_FULL
         && !backlog.is_stalled()
         && rules::is_queue(subject);
-    is_spike || is_queue || cut.rule == Rule::Collapse && backlog.silent_for > 0.0
+    // With no surge, it has long delivered much less than it used to, and no less for being cut.
+    let has_slowed = cut.rule == Rule::Backlog
+        && demand.usual() > SURGE * cut.best
+        && upper > FITTING_SHARE * capacity
+        && cut.strained_for > LONGEST_AVERAGE
+        && cut.fallen_for == 0.0
+        && !backlog.is_stalled();
+    is_spike || is_queue || has_slowed || cut.rule == Rule::Collapse && backlog.silent_for > 0.0
 }

@@ -20,6 +20,8 @@ pub(super) struct Subject<'a> {
     pub is_late: bool,
     /// and whether they would be, were it not that a surging tier's may be long polls.
     pub seems_late: bool,
+    /// Whether requests are known to be neither delayed nor lost.
+    pub is_prompt: bool,
     /// Whether some wait while later ones are answered.
     pub is_starving: bool,
     /// What one worker manages.
@@ -61,6 +63,7 @@ impl<'a> Subject<'a> {
             room: backlog.room.into_iter().chain(most).reduce(f64::min),
             is_late: true,
             least_capacity: 0.0,
+            is_prompt: false,
             is_starving: false,
             seems_late: true,
             is_unread: true,
@@ -104,6 +107,10 @@ impl<'a> Subject<'a> {
             target: target.min(trigger),
             room: backlog.room,
             seems_late: requests.seems_late(),
+            is_prompt: is_timed
+                && requests.are_prompt()
+                && backlog.room.is_none()
+                && !backlog.is_stalled(),
             is_starving: requests.is_starving(),
             least_capacity: requests.least_capacity(),
             is_late: requests.is_late() || !is_timed,

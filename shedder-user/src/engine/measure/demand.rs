@@ -139,6 +139,16 @@ impl Demand {
         self.tiers.each_ref().map(|tier| tier.surplus >= SURGE_EVIDENCE)
     }
 
+    /// Likewise, but not where that is dwarfed by the rise of the whole. Such a tier is part of a rush,
+    /// and has not begun to ask for something else.
+    pub fn surging_alone(&self) -> [bool; 4] {
+        let usual = self.tiers.map(|tier| tier.usual.get().unwrap_or(0.0) + LEAST_RATE);
+        let load = self.tiers.map(|tier| tier.load.get());
+        let (rise, surging) =
+            (load.iter().sum::<f64>() / usual.iter().sum::<f64>(), self.surging());
+        from_fn(|tier| surging[tier] && SPIKE * load[tier] > rise * usual[tier])
+    }
+
     pub fn usual(&self) -> PerSecond {
         self.tiers.iter().filter_map(|tier| Some(tier.usual.get()? * tier.cost)).sum()
     }

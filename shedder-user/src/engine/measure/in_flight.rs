@@ -238,7 +238,8 @@ impl InFlight {
             (request.tier, self.own_time(request.tier), self.response_time());
         let (waiting, is_instant) = (request.waiting_work(), latency <= INSTANT);
         let is_starving = self.overtaking.is_starving;
-        let has_bypassed = is_instant && usual > FEW * INSTANT
+        let line_time = (self.backlog.queued() - FEW) / self.backlog.throughput();
+        let has_bypassed = is_instant && usual.max(line_time / FEW) > FEW * INSTANT
             || is_starving && !request.is_passed && latency < SPIKE * own_time;
         if !has_bypassed {
             self.tick.served += waiting;
@@ -380,7 +381,12 @@ impl InFlight {
         let Context { is_surging, is_engaged, is_exhausted, .. } = self.context;
         self.costs.end_tick();
         let has_cause = is_surging.contains(&true) || is_exhausted;
-        let is_troubled = is_engaged || self.backlog.is_stalled() || self.is_late() && has_cause;
+        // A daemon that starts in an overload has nothing better than the short queue that it holds.
+        let is_first_calm = !self.baseline.is_known()
+            && self.backlog.len < SPIKE * FEW * self.backlog.request_weight;
+        let is_troubled = is_engaged && !is_first_calm
+            || self.backlog.is_stalled()
+            || self.is_late() && has_cause;
         self.baseline.period.exhausted += f64::from(is_exhausted) * self.tick.seconds;
         self.baseline.advance(self.tick.seconds, !is_troubled, self.longest_stay());
     }
@@ -443,6 +449,11 @@ impl InFlight {
     /// Likewise, but counting a surging tier's unanswered requests, which may be long polls.
     pub fn seems_late(&self) -> bool {
         self.lateness.is_evident([false; 4])
+    }
+
+    /// Whether all is well with the requests, whatever their number says.
+    pub fn are_prompt(&self) -> bool {
+        self.baseline.is_known() && !self.is_late() && !self.overtaking.is_starving
     }
 
     pub fn is_starving(&self) -> bool {
