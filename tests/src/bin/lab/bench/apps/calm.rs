@@ -98,7 +98,8 @@ fn compare(app: &App, capacity: f64, minutes: usize) -> Result<()> {
         subject("WordPress", Guard::Shedder.shedder(app)?, (&app.server, Signal::USR2)),
         subject("nginx", Daemon::start(&pair.server, CONFIG, &[])?, (&nginx, Signal::HUP)),
     ];
-    let mut random = Rng::with_seed(1);
+    // So that two runs at once, each kept to one CPU, are not the same.
+    let mut random = Rng::with_seed(Side::Server.cpu() as u64);
     for minute in 1..=minutes {
         let [visits, requests] =
             [MEAN_LOAD * capacity, FAST_RATE].map(|it| bursts(it, &mut random));
