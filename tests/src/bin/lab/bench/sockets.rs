@@ -93,7 +93,9 @@ fn subjects(only: &str) -> Result<Vec<Subject>> {
         };
         for protection in [Protection::None, Protection::Shedder] {
             let (label, name, workload) = (label.clone(), name.clone(), Live::workload(&name)?);
-            subjects.push(Subject { label, name, workload, protection });
+            if protection == Protection::Shedder || workload.requests().len() <= MOST_REQUESTS {
+                subjects.push(Subject { label, name, workload, protection });
+            }
         }
     }
     Ok(subjects)
