@@ -23,9 +23,9 @@ use super::{APPS, app::App, browser::site, guard::Guard, traffic};
 use crate::bench::{CONFIG, PORT, print_header, print_row};
 
 const MINUTE: Duration = secs(60);
-/// The mean load over capacity. A burst is at most four times the mean, and lasts at most a second.
-const MEAN_LOAD: f64 = 0.3;
-const FAST_RATE: f64 = 800.0;
+/// The mean load over capacity. A burst lasts up to a second, and at four times the mean it still fits.
+const MEAN_LOAD: f64 = 0.2;
+const FAST_RATE: f64 = 400.0;
 const NGINX: &str = "daemon off; pid pid; error_log log; events {} \
     http { access_log off; server { listen 8080; return 200 hello; } }";
 
