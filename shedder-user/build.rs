@@ -61,7 +61,7 @@ fn build() -> Result<(), String> {
         return Err("the BPF programs did not compile; the compiler's output is below".into());
     }
     let built = target_dir.join(Path::new(target).join("bpf"));
-    for object in ["admission", "marking", "floor"] {
+    for object in ["admission", "marking", "home", "floor"] {
         fs::copy(built.join(object), out.join(object)).map_err(|error| error.to_string())?;
     }
     Ok(())

@@ -34,12 +34,12 @@ pub fn classify(rules: &Rules, port: Port, source: Source, dscp: Dscp) -> (Tier,
     }
 }
 
-/// Whether a source rule or a mark gave the tier. A port's says nothing of the requests to come.
+/// Whether a mark gave the tier, which a proxy cannot see.
 /// `marking` is a [`Marking`] as a number, as the verifier needs it.
 #[inline(always)]
-pub fn has_own_tier(source: Source, marking: usize) -> bool {
+pub fn is_marked(marking: usize) -> bool {
     const MARKED: usize = 1 << Marking::Trusted as usize | 1 << Marking::Lowered as usize;
-    source.rule().is_some() | (MARKED >> (marking % 8) & 1 != 0)
+    MARKED >> (marking % 8) & 1 != 0
 }
 
 /// The tier of a connection that the table of verdicts does not have.

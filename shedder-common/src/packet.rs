@@ -102,6 +102,12 @@ impl Address {
         self.high == 0 && self.low >> 32 == 0xffff
     }
 
+    /// From the words that it has in memory.
+    #[inline(always)]
+    pub fn from_words(words: [u32; 4]) -> Self {
+        bytemuck::cast(words)
+    }
+
     pub const fn from_bits(bits: u128) -> Self {
         Self { high: (bits >> 64) as u64, low: bits as u64 }
     }

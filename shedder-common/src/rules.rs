@@ -306,6 +306,8 @@ pub struct Rules {
     pub ports: [[[Link; 1 << 16]; 2]; 2],
     /// By TCP port: the [`Port`] of a listener that is measured but not shed, or zero.
     pub observed: [u16; 1 << 16],
+    /// The same in replicas, as a tree over their addresses.
+    pub observed_inside: [Link; 1 << 16],
     /// By TCP port: the features of [`Settings`](crate::maps::Settings) that look at its open connections.
     pub features: [u8; 1 << 16],
     pub nodes: [Node; MAX_NODES],
@@ -347,6 +349,18 @@ impl Rules {
     pub fn observed_port(&self, port: u16) -> Option<Port> {
         let answer = self.observed[usize::from(port)];
         (answer != 0).then_some(Port(answer))
+    }
+
+    /// Whether any replica observes it.
+    #[inline(always)]
+    pub fn is_observed_inside(&self, port: u16) -> bool {
+        self.observed_inside[usize::from(port)].0 != 0
+    }
+
+    #[inline(always)]
+    pub fn observed_inside(&self, port: u16, replica: Address) -> Option<Port> {
+        let answer = self.search(self.observed_inside[usize::from(port)], replica);
+        (answer != 0).then_some(Port(answer as u16))
     }
 
     #[inline(always)]

@@ -33,15 +33,17 @@ const QUIET_MILLIS: u32 = 1000;
 pub enum Scope {
     ProtectedAndObserved,
     Observed,
-    /// The protected ones of replicas.
+    /// The same two, in a replica.
     Inside,
+    ObservedInside,
 }
 
 /// A first look at the server's port, which is all that most other traffic costs.
 #[inline(always)]
 pub fn is_of_interest(rules: &Rules, port: u16, scope: Scope) -> bool {
     match scope {
-        Scope::Inside => rules.lists_tcp(Zone::Inside, port),
+        Scope::Inside if rules.lists_tcp(Zone::Inside, port) => true,
+        Scope::Inside | Scope::ObservedInside => rules.is_observed_inside(port),
         Scope::ProtectedAndObserved if rules.lists_tcp(Zone::Host, port) => true,
         _ => rules.observed_port(port).is_some(),
     }
@@ -61,17 +63,19 @@ struct Arrival<'a, T> {
 #[inline(always)]
 pub fn track(tracker: &impl Tracker, scope: Scope, side: Side, segment: &Segment) -> Option<()> {
     let (rules, tuple) = (tracker.rules()?, &segment.tuple);
+    let is_inside = matches!(scope, Scope::Inside | Scope::ObservedInside);
     let (number, zone) =
-        (tuple.destination_port(), if scope == Scope::Inside { Zone::Inside } else { Zone::Host });
+        (tuple.destination_port(), if is_inside { Zone::Inside } else { Zone::Host });
     let protected = match scope {
-        Scope::Observed => None,
+        Scope::Observed | Scope::ObservedInside => None,
         _ => rules.port(zone, true, number, tuple.destination),
     };
     // A proxy's own refusals would pass for prompt answers, so only its backend is timed.
     let protected = protected.filter(|port| !rules.service(port.service()).is_asked());
     let port = match protected {
-        None if zone == Zone::Host => rules.observed_port(number)?,
-        _ => protected?,
+        Some(port) => port,
+        None if is_inside => rules.observed_inside(number, tuple.destination)?,
+        None => rules.observed_port(number)?,
     };
     let hash = tracker.keys()?.hash(tuple, 0);
     let arrival = Arrival { tracker, segment, side, port, hash, is_observed: protected.is_none() };

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Tier,
     bucket::sample_is_due,
-    classify::{Marking, classify, has_own_tier},
+    classify::{Marking, classify, is_marked},
     connection::{Hold, table},
     counters::{ServiceCounters, TierCounters},
     flow::{Flow, FlowHash, Seen, Trace},
@@ -119,8 +119,7 @@ fn judge(
     let allowance = gate.meter.allowance(tier, retry && first == Tier::P3);
     let address = || Some(frame.packet(headers)?.tuple.source);
     let is_admitted = if rules.service(service).is_asked() {
-        !(retry | has_own_tier(source, marking))
-            || gate.keep_tier(now).is_none_or(|keep| tier <= keep)
+        !(retry | is_marked(marking)) || gate.keep_tier(now).is_none_or(|keep| tier <= keep)
     } else if has_token(maps, (service, gate), (now, tier), allowance, address)? {
         gate.charge_attempts(&shared.bucket, (now, tier), attempts_in(frame, port), retry);
         true

@@ -101,11 +101,7 @@ pub(super) fn decide_warnings(service: &Service) -> Vec<String> {
 
 fn describe_decide(out: &mut String, decide: &Decide) -> Result<()> {
     let group = decide.group.as_ref().map_or(String::new(), |group| format!(" (group {group})"));
-    writeln!(
-        out,
-        "  a proxy asks at {}{group}, and a refusal is {}",
-        decide.listen, decide.refuse_status
-    )?;
+    writeln!(out, "  a proxy asks at {}{group}", decide.listen)?;
     writeln!(out, "  X-Priority is trusted from {}", prefixes(&decide.trust_priority, "nobody"))?;
     for (number, route) in (1..).zip(&decide.routes) {
         writeln!(out, "  route {number}: {route} is {}", route.tier)?;

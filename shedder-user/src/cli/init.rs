@@ -1,39 +1,29 @@
 //! `shedder init`.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use shedder_common::MAX_SERVICES;
 
-use super::{output::print, suggest};
+use super::{
+    listening::{Backends, DATABASES, HOST_PROGRAMS, Listening, PROXIES, is_among},
+    output::print,
+    suggest,
+};
 use crate::{
     config::{ConfigError, InterfaceName, LIFELINES, Source},
     daemon::forwarding_warning,
-    procfs::{Roots, process},
-    sockets::{Diag, interface},
+    sockets::interface,
     text::list,
 };
 
-/// What a host is reached, routed or watched by, as the start of the process's name.
-const HOST_PROGRAMS: [&str; 11] = [
-    "sshd",
-    "dropbear",
-    "systemd",
-    "shedder",
-    "kubelet",
-    "kube-proxy",
-    "rpc",
-    "bird",
-    "bgpd",
-    "node_exporter",
-    "prometheus-node",
-];
-/// Their clients keep connections open, and take turns on them.
-const DATABASES: [&str; 6] = ["postgres", "pgbouncer", "mysqld", "mariadbd", "redis", "valkey"];
-const PROXIES: [&str; 3] = ["nginx", "haproxy", "caddy"];
+const ROUTE: &str =
+    "# For tiers by path, have the proxy ask as proxies.md shows, and uncomment these.
+# decide = { port = 9474 }
+# [[service.route]]
+# path = \"/checkout\"
+# tier = \"P0\"
+";
 
 /// Print a dry-run configuration for the TCP servers on this host; changes nothing
 #[derive(clap::Args)]
@@ -49,30 +39,15 @@ struct Survey {
     servers: BTreeMap<String, BTreeSet<u16>>,
     /// The other ports, and why.
     left: BTreeMap<u16, String>,
-}
-
-/// A process's name, made fit to be a service's.
-fn program(pid: u32) -> Option<String> {
-    let name = fs::read(Roots::default().proc.join(format!("{pid}/comm"))).ok()?;
-    let words = name.split(|byte| !byte.is_ascii_alphanumeric() && !b"_.".contains(byte));
-    let words: Vec<_> =
-        words.filter(|word| !word.is_empty()).map(String::from_utf8_lossy).collect();
-    Some(if words.is_empty() { "server".into() } else { words.join("-") })
+    backends: Option<Backends>,
 }
 
 fn survey() -> Result<Survey> {
-    let mut holders = process::held_sockets(&Roots::default().proc);
-    holders.sort();
-    let mut listeners = Diag::open()?.listeners(&(1..=u16::MAX))?;
-    listeners.sort_by_key(|it| it.id.local().ip().is_loopback());
-    let (mut survey, mut seen) = (Survey::default(), BTreeSet::new());
-    for listener in listeners.iter().filter(|it| seen.insert(it.id.local().port())) {
-        let port = listener.id.local().port();
-        let name =
-            holders.iter().find(|(inode, _)| *inode == listener.inode).and_then(|it| program(it.1));
-        let why = match name {
-            _ if listener.id.local().ip().is_loopback() => "it listens on loopback only".into(),
-            Some(name) if HOST_PROGRAMS.iter().any(|it| name.starts_with(it)) => {
+    let (listening, mut survey) = (Listening::survey()?, Survey::default());
+    for (&port, listener) in &listening.ports {
+        let why = match listener.program.clone() {
+            _ if listener.is_loopback => "it listens on loopback only".into(),
+            Some(name) if is_among(&name, &HOST_PROGRAMS) => {
                 format!("the host depends on {name}")
             }
             _ if LIFELINES.contains(&port) => "the host depends on it".into(),
@@ -89,17 +64,26 @@ fn survey() -> Result<Survey> {
         };
         survey.left.insert(port, why);
     }
+    if survey.servers.keys().any(|name| is_among(name, &PROXIES)) {
+        listening.backend_ports().for_each(|(port, _)| _ = survey.left.remove(&port));
+        survey.backends = listening.backends();
+    }
     Ok(survey)
 }
 
-fn service(name: &str, ports: &BTreeSet<u16>, addresses: &str) -> String {
-    let is_among = |programs: &[&str]| programs.iter().any(|it| name.starts_with(it));
-    let advice = if is_among(&DATABASES) {
-        "# Pools keep their connections, so their load sends no SYN; see requests.md.\n# shed = \"requests\"\n"
-    } else if is_among(&PROXIES) {
-        "# For tiers by path or tenant, see proxies.md. Behind a balancer, refuse at once:\n# action = \"reset\"\n"
+fn service(name: &str, ports: &BTreeSet<u16>, addresses: &str, survey: &Survey) -> String {
+    let observing = |Backends { programs, keys }: &Backends| {
+        format!(
+            "# Behind it: {programs}. Remove any that it passes no requests to.\n{}\n",
+            keys.join("\n")
+        )
+    };
+    let advice = if is_among(name, &DATABASES) {
+        "# Pools keep their connections, so their load sends no SYN; see requests.md.\n# shed = \"requests\"\n".into()
+    } else if is_among(name, &PROXIES) {
+        survey.backends.iter().map(observing).collect::<String>() + ROUTE
     } else {
-        ""
+        String::new()
     };
     format!(
         "\n[[service]]\nname = {name:?}\nports = [{}]\n{addresses}dry-run = true\n{advice}",
@@ -117,7 +101,7 @@ fn render(survey: &Survey, interfaces: &[String], addresses: &str) -> String {
          # Sources whose DSCP mark sets their tier; see tiers.md.\ntrust-dscp = []\n",
         serde_json::json!(interfaces)
     );
-    text.extend(survey.servers.iter().map(|(name, ports)| service(name, ports, addresses)));
+    text.extend(survey.servers.iter().map(|(name, ports)| service(name, ports, addresses, survey)));
     text += if survey.left.is_empty() { "" } else { "\n" };
     text.extend(
         survey.left.iter().map(|(port, why)| format!("# Port {port} is left alone: {why}.\n")),

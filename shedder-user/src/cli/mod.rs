@@ -10,6 +10,7 @@ mod explain;
 mod generate;
 mod incidents;
 mod init;
+mod listening;
 mod output;
 mod overriding;
 mod pause;

@@ -6,7 +6,7 @@ use shedder_common::Tier;
 use toml::Spanned;
 
 use super::{
-    Attach, ConfigError, PortSpec, Service, Source, check, conflict,
+    Attach, ConfigError, Listen, PortSpec, Service, Source, check, conflict,
     error::{Problem, problem},
     file,
     value::TierName,
@@ -16,13 +16,17 @@ pub const PORTS: &str = "shedder/ports";
 pub const CONFIG: &str = "shedder/config";
 pub const TIER: &str = "shedder/tier";
 
-const MAX_BYTES: usize = 4096;
+const MAX_BYTES: usize = 8192;
+const MAX_ROUTES: usize = 64;
+/// The daemon must not lend a pod its right to the ports below.
+const LEAST_DECIDE_PORT: u16 = 1024;
 const MAX_PORTS: usize = 16;
 const MAX_PREFIXES: usize = 32;
 /// None names a path, socket, URL or cgroup, or changes a sysctl.
-const KEYS: [&str; 14] = [
+const KEYS: [&str; 16] = [
     "action",
     "combine",
+    "decide",
     "dry-run",
     "evict",
     "fair-share",
@@ -32,6 +36,7 @@ const KEYS: [&str; 14] = [
     "max-wait",
     "observe-ports",
     "retry-after",
+    "route",
     "rule",
     "shed",
     "signals",
@@ -101,7 +106,20 @@ pub fn service(
         .map_err(|found| ConfigError(format!("{PORTS}: {}", found.message)))?;
     let service = check::service(file, flags).map_err(locate)?;
     let observed: usize = service.observe_ports.iter().map(|spec| spec.bounds().len()).sum();
+    let decide = service.decide.as_ref();
+    let is_own =
+        |listen: &Listen| matches!(listen, Listen::Loopback(it) if it.port() >= LEAST_DECIDE_PORT);
     let faults = [
+        (
+            decide.is_some_and(|it| !is_own(&it.listen)),
+            format!(
+                "a pod asks on its own loopback, at a port from {LEAST_DECIDE_PORT}; write `decide = {{ port = 9474 }}`"
+            ),
+        ),
+        (
+            decide.is_some_and(|it| it.routes.len() > MAX_ROUTES),
+            format!("more than the limit of {MAX_ROUTES} routes; merge some"),
+        ),
         (!service.scrapes.is_empty(), "`scrape` is not allowed here; remove it".into()),
         (
             observed > MAX_PORTS,
@@ -138,6 +156,7 @@ mod tests {
     #[test]
     fn nothing_outside_the_pod_can_be_named_and_faults_have_their_place() {
         let many = format!("[[rule]]\ntier = 'P3'\nsources = {:?}", vec!["10.0.0.1"; 33]);
+        let routes = "decide.port = 9474\n".to_owned() + &"[[route]]\ntier = 'P1'\n".repeat(65);
         let cases = [
             ("80", "cgroup = '*'", "line 1, column 1: \"cgroup\" is not allowed"),
             (
@@ -157,7 +176,13 @@ mod tests {
             ("80", "\nlaw = 'lader'", "line 2, column 7: \"lader\""),
             ("80", "\nlaw = ", "shedder/config, line 2"),
             ("80", "law = \u{201c}ladder\u{201d}", "line 1, column 7: this is a curly quote"),
-            ("80", &"#".repeat(5000), "limit of 4096 bytes"),
+            ("80", &"#".repeat(9000), "limit of 8192 bytes"),
+            ("80", "decide.listen = '/etc/passwd'", "on its own loopback"),
+            ("80", "decide.listen = '10.0.0.1:9474'", "give a loopback address"),
+            ("80", "decide.port = 443", "a port from 1024"),
+            ("80", "decide = { port = 9474, group = 'root' }", "only a Unix socket has a group"),
+            ("9474", "decide.port = 9474", "line 1, column 15: a service has 9474/tcp"),
+            ("80", &routes, "limit of 64 routes"),
             ("80", &many, "limit of 32 prefixes"),
             ("80", "observe-ports = ['1-999']", "limit of 16"),
             ("1-65535", "", "limit of 16"),

@@ -10,8 +10,8 @@ use shedder_common::{
 use toml::Spanned;
 
 use super::{
-    Attach, Combine, Config, Ladder, Law, MAX_ROUTES, Prefix, Quota, Rate, Service, Shed, Source,
-    SourceRule, conflict, decide,
+    Attach, Combine, Config, Ladder, Law, Listen, MAX_ROUTES, Prefix, Quota, Rate, Service, Shed,
+    Source, SourceRule, conflict, decide,
     decode::OrTable,
     dscp,
     error::{Problem, problem},
@@ -109,8 +109,11 @@ pub(super) fn service(file: file::Service, flags: &Source) -> Result<Service, Pr
                 "protects each container at its own addresses; remove `addresses`",
             ),
             (
-                file.decide.is_some(),
-                "cannot `decide`, since one socket serves one proxy; remove either",
+                file.decide
+                    .iter()
+                    .flat_map(|it| it.listen())
+                    .any(|it| matches!(it.get_ref(), Listen::Unix(_))),
+                "asks in each container's own network, not at a path; write `decide = { port = 9474 }`",
             ),
             (
                 !file.signals.scrapes()?.is_empty(),

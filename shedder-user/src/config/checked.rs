@@ -165,7 +165,10 @@ pub struct Quota {
 }
 
 impl Quota {
+    /// A replica that asks names its clients itself, and could spend a quota that others share.
     pub fn applies_to(&self, service: &Service) -> bool {
-        self.services.is_empty() || self.services.iter().any(|name| name == service.family())
+        let is_trusted = service.attach == Attach::Host || service.decide.is_none();
+        self.services.is_empty() && is_trusted
+            || self.services.iter().any(|name| name == service.family())
     }
 }

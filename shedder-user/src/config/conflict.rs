@@ -25,28 +25,33 @@ pub(super) fn names<'a>(
     }
 }
 
+/// Among the services on the host. A container has a network of its own.
 pub(super) fn listeners(services: &[file::Service]) -> Result<(), Problem> {
-    let mut seen = BTreeSet::new();
-    for listen in services.iter().filter_map(|service| Some(&service.decide.as_ref()?.listen)) {
-        if !seen.insert(listen.get_ref()) {
-            return Err(problem(listen, "another service decides there; give each its own"));
+    let (mut seen, on_host) = (BTreeSet::new(), || services.iter().filter(|it| !it.is_inside()));
+    for decide in on_host().filter_map(|service| service.decide.as_ref()) {
+        let listen = decide.listen()?;
+        if !seen.insert(listen.get_ref().clone()) {
+            return Err(problem(&listen, "another service decides there; give each its own"));
         }
-        let mut specs = services.iter().flat_map(|it| it.ports.iter().chain(&it.observe_ports));
-        if let Listen::Loopback(address) = listen.get_ref()
-            && let Some(spec) = specs.find(|spec| spec.get_ref().covers(true, address.port()))
-        {
-            let message = format!(
-                "a service has {}, so questions would count as its load; listen on another port",
-                spec.get_ref()
-            );
-            return Err(problem(listen, message));
-        }
+        on_host().try_for_each(|service| as_load(&listen, service))?;
     }
     Ok(())
 }
 
+fn as_load(listen: &Spanned<Listen>, service: &file::Service) -> Result<(), Problem> {
+    let Listen::Loopback(address) = listen.get_ref() else { return Ok(()) };
+    let mut specs = service.ports.iter().chain(&service.observe_ports).map(Spanned::get_ref);
+    specs.find(|spec| spec.covers(true, address.port())).map_or(Ok(()), |spec| {
+        let message = format!(
+            "a service has {spec}, so questions would count as its load; listen on another port"
+        );
+        Err(problem(listen, message))
+    })
+}
+
 /// Keys that would judge a request by its connection, although its route may rank higher.
 pub(super) fn with_decide(service: &file::Service) -> Result<(), Problem> {
+    service.decide.iter().try_for_each(|decide| as_load(&decide.listen()?, service))?;
     match (&service.decide, &service.shed, service.evict.first()) {
         (Some(_), Some(shed), _) if *shed.get_ref() == Shed::Requests => {
             Err(problem(shed, "`decide` already sheds each request; remove `shed = \"requests\"`"))

@@ -1,6 +1,11 @@
 //! `decide`: where a proxy asks about each request.
 
-use std::{fmt, net::SocketAddr, path::PathBuf, str::FromStr};
+use std::{
+    fmt,
+    net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    str::FromStr,
+};
 
 use serde::Deserialize;
 use toml::Spanned;
@@ -60,11 +65,35 @@ impl fmt::Display for Listen {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub(super) struct DecideFile {
-    pub listen: Spanned<Listen>,
+    listen: Option<Spanned<Listen>>,
+    port: Option<Spanned<Count>>,
     group: Option<Spanned<Name>>,
     refuse_status: Option<Spanned<Count>>,
     #[serde(default)]
     pub trust_priority: Vec<Prefix>,
+}
+
+impl DecideFile {
+    pub fn listen(&self) -> Result<Spanned<Listen>, Problem> {
+        match (&self.listen, &self.port) {
+            (Some(listen), None) => Ok(listen.clone()),
+            (Some(_), Some(port)) => {
+                Err(problem(port, "`port` is short for `listen`; keep one of them"))
+            }
+            (None, Some(port)) => {
+                let Count(number) = *port.get_ref();
+                if number.fract() != 0.0 || !(1.0..65536.0).contains(&number) {
+                    return Err(problem(port, "a port is 1 to 65535, like 9474"));
+                }
+                let address = (Ipv4Addr::LOCALHOST, number as u16).into();
+                Ok(Spanned::new(port.span(), Listen::Loopback(address)))
+            }
+            (None, None) => {
+                let message = "`decide` does not say where to listen; add `port = 9474`".into();
+                Err(Problem { span: None, message })
+            }
+        }
+    }
 }
 
 pub(super) fn check(
@@ -72,10 +101,11 @@ pub(super) fn check(
     routes: Vec<RouteFile>,
 ) -> Result<Option<Decide>, Problem> {
     let Some(file) = file else {
-        let message = "only a proxy can see routes; add `decide = { listen = \"/run/shedder/NAME.sock\" }` to the service";
+        let message = "only a proxy can see routes; add `decide = { port = 9474 }` to the service";
         return routes.first().map_or(Ok(None), |route| Err(problem(&route.tier, message)));
     };
-    if let (Some(group), Listen::Loopback(_)) = (&file.group, file.listen.get_ref()) {
+    let listen = file.listen()?.into_inner();
+    if let (Some(group), Listen::Loopback(_)) = (&file.group, &listen) {
         return Err(problem(
             group,
             "only a Unix socket has a group; remove this, or listen at a path",
@@ -96,7 +126,7 @@ pub(super) fn check(
         })?,
     };
     Ok(Some(Decide {
-        listen: file.listen.into_inner(),
+        listen,
         group: file.group.map(|group| group.into_inner().0),
         refuse_status,
         trust_priority: file.trust_priority,

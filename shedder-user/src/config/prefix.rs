@@ -44,6 +44,10 @@ impl Prefix {
         [below].into_iter().chain(above).filter(|range| !range.is_empty())
     }
 
+    pub fn first(self) -> Address {
+        self.0.network().into()
+    }
+
     pub fn contains(self, address: IpAddr) -> bool {
         let bits = Address::from(address).to_bits();
         self.ranges().any(|range| range.contains(&bits))

@@ -16,6 +16,7 @@ use tokio::sync::{
 
 use super::{
     plan::{Plan, Slot},
+    replicas::Roster,
     threads::{priority, spawn},
 };
 use crate::{
@@ -24,12 +25,16 @@ use crate::{
     privileges::Capability,
     routes::Router,
     serve::decide::{self, Desk, Endpoint, Listener, RouteCounts},
-    status::{DecideStatus, RouteStatus},
+    sockets::Namespace,
+    status::{DecideStatus, RouteStatus, ServiceStatus},
+    text::replica_label,
 };
 
 pub struct Endpoints {
     judge: Arc<Judge>,
     served: Vec<(Slot, Endpoint)>,
+    /// Of the replicas that cannot ask.
+    pub warnings: Vec<String>,
     lists: UnboundedSender<(Vec<Endpoint>, oneshot::Sender<()>)>,
     thread: JoinHandle<()>,
 }
@@ -39,6 +44,7 @@ pub struct Endpoints {
 pub struct Prepared {
     endpoints: Vec<(Slot, Endpoint)>,
     regrouped: Vec<(Arc<Listener>, u32)>,
+    warnings: Vec<String>,
 }
 
 impl Drop for Prepared {
@@ -64,18 +70,28 @@ impl Endpoints {
         };
         // A late answer admits its request, and an overload may leave ordinary threads no CPU.
         let thread = spawn("decide", kept, priority::raise_for_batches, serve)?;
-        Ok(Self { judge: Arc::new(judge), served: Vec::new(), lists, thread })
+        Ok(Self { judge: Arc::new(judge), served: Vec::new(), warnings: Vec::new(), lists, thread })
     }
 
-    pub fn prepare(&self, plan: &Plan) -> Result<Prepared> {
+    pub fn prepare(&self, plan: &Plan, roster: &Roster) -> Result<Prepared> {
         let mut prepared = Prepared::default();
         for slot in plan.slots.iter() {
             let Some(router) = Router::new(slot.service.clone(), plan.config.default_tier) else {
                 continue;
             };
-            let listener = self
-                .listen(&router, &mut prepared)
-                .with_context(|| format!("service {}", slot.service.name))?;
+            let (name, replica) = (&slot.service.name, &slot.service.replica);
+            let namespace =
+                replica.as_ref().map_or(Some(&Namespace::Own), |it| roster.namespace_of(it));
+            let namespace = namespace.context("its network has gone");
+            let listener = namespace.and_then(|it| self.listen(&router, it, &mut prepared));
+            let listener = match listener.with_context(|| format!("service {name}")) {
+                // What is wrong in one replica must not hold up the others.
+                Err(error) if replica.is_some() => {
+                    prepared.warnings.push(format!("{error:#}"));
+                    continue;
+                }
+                bound => bound?,
+            };
             let earlier = self
                 .served
                 .iter()
@@ -96,18 +112,29 @@ impl Endpoints {
                 routes,
                 judge: Arc::new(move |question| judge.ask(question)),
             };
-            prepared.endpoints.push((slot.clone(), Endpoint { listener, desk: Arc::new(desk) }));
+            prepared.endpoints.push((
+                slot.clone(),
+                Endpoint { listener, desk: Arc::new(desk), is_inside: replica.is_some() },
+            ));
         }
         Ok(prepared)
     }
 
-    fn listen(&self, router: &Router, prepared: &mut Prepared) -> Result<Arc<Listener>> {
+    fn listen(
+        &self,
+        router: &Router,
+        namespace: &Namespace,
+        prepared: &mut Prepared,
+    ) -> Result<Arc<Listener>> {
         let (listen, group) = (&router.decide().listen, Listener::group_of(router.decide())?);
-        let listener =
-            match self.served.iter().find(|(_, it)| it.desk.router.decide().listen == *listen) {
-                Some((_, endpoint)) => endpoint.listener.clone(),
-                None => Arc::new(Listener::bind(listen)?),
-            };
+        let is_there = |(slot, endpoint): &&(Slot, Endpoint)| {
+            slot.service.replica.as_ref().map_or(0, |it| it.namespace) == namespace.key()
+                && endpoint.desk.router.decide().listen == *listen
+        };
+        let listener = match self.served.iter().find(is_there) {
+            Some((_, endpoint)) => endpoint.listener.clone(),
+            None => Arc::new(namespace.enter(|| Ok(Listener::bind(listen)))??),
+        };
         prepared
             .regrouped
             .extend(listener.give_to(group)?.map(|earlier| (listener.clone(), earlier)));
@@ -117,6 +144,8 @@ impl Endpoints {
     pub async fn commit(&mut self, mut prepared: Prepared) {
         prepared.regrouped.clear();
         self.served = std::mem::take(&mut prepared.endpoints);
+        let earlier = std::mem::replace(&mut self.warnings, std::mem::take(&mut prepared.warnings));
+        self.warnings.iter().filter(|it| !earlier.contains(it)).for_each(|it| log::warn!("{it}"));
         let (done, reply) = oneshot::channel();
         let _ = self.lists.send((self.served.iter().map(|(_, it)| it.clone()).collect(), done));
         let _ = tokio::time::timeout(Duration::from_secs(2), reply).await;
@@ -126,7 +155,15 @@ impl Endpoints {
         !self.thread.is_finished()
     }
 
-    pub fn status(&self, service: &str) -> Option<DecideStatus> {
+    /// Adds its endpoint to a service's status, or theirs to its replicas'.
+    pub fn describe(&self, service: &mut ServiceStatus) {
+        service.decide = self.status(&service.name);
+        for replica in service.replicas.iter_mut().flatten() {
+            replica.decide = self.status(&replica_label(&service.name, &replica.name));
+        }
+    }
+
+    fn status(&self, service: &str) -> Option<DecideStatus> {
         let (_, endpoint) = self.served.iter().find(|(slot, _)| slot.service.name == service)?;
         let route = |(route, counts): (&Route, &Arc<RouteCounts>)| RouteStatus {
             route: route.to_string(),

@@ -86,7 +86,7 @@ impl Supervisor {
         let (replicas, rosters) = Replicas::start(&mut program, &options.source, &written, kept)?;
         let (plan, compiled) = Plan::compile(roster.applied_to(&written), &earlier)?;
         let endpoints = Endpoints::start(program.judge()?, kept)?;
-        let bound = endpoints.prepare(&plan)?;
+        let bound = endpoints.prepare(&plan, &roster)?;
         let (pause_file, recalled) =
             (PauseFile::beside(&options.socket), handover::recall(pins.as_ref(), &plan));
         let pause = pause_file.load();
@@ -292,7 +292,7 @@ impl Supervisor {
                     .into()
             ));
         }
-        self.put_in_force(self.roster.applied_to(&written)).await?;
+        self.put_in_force(self.roster.applied_to(&written), &self.roster.clone()).await?;
         let earlier = std::mem::replace(&mut self.written, Arc::new(written));
         self.replicas.configure(&self.written);
         self.reloads.done += 1;
@@ -309,7 +309,7 @@ impl Supervisor {
     pub async fn adopt_roster(&mut self, roster: Arc<Roster>) {
         let config = roster.applied_to(&self.written);
         let is_in_force = config == *self.plan.config;
-        let outcome = if is_in_force { Ok(()) } else { self.put_in_force(config).await };
+        let outcome = if is_in_force { Ok(()) } else { self.put_in_force(config, &roster).await };
         self.roster_failure =
             outcome.err().map(|error| format!("cannot protect the replicas: {error:#}"));
         match &self.roster_failure {
@@ -318,9 +318,9 @@ impl Supervisor {
         }
     }
 
-    async fn put_in_force(&mut self, config: Config) -> Result<()> {
+    async fn put_in_force(&mut self, config: Config, roster: &Roster) -> Result<()> {
         let (plan, compiled) = Plan::compile(config, &self.plan.ids)?;
-        let bound = self.endpoints.prepare(&plan)?;
+        let bound = self.endpoints.prepare(&plan, roster)?;
         let prepared = self.installation.prepare(&plan, &compiled)?;
         // A new service may get the slot of one that goes, and must not meet that one's gate.
         let held = self.command(Command::HoldOpen(plan.newcomers(&self.plan.ids).collect())).await;
@@ -339,12 +339,13 @@ impl Supervisor {
         let started = status::timestamp(self.started);
         let mut status =
             self.reporter.status(&self.threads, &self.counters, &self.written, &started).await?;
-        status.services.iter_mut().for_each(|it| it.decide = self.endpoints.status(&it.name));
+        status.services.iter_mut().for_each(|it| self.endpoints.describe(it));
         let links = &self.installation.links;
         let own = links.warnings().chain(self.installation.timed.warnings());
         let own = own.chain(forwarding_warning(&self.plan.config)).chain(self.unparsed.warning());
         let own =
             own.chain(self.roster.warnings.iter().cloned()).chain(self.roster_failure.clone());
+        let own = own.chain(self.endpoints.warnings.iter().cloned());
         status.warnings.splice(0..0, own.chain(self.reloads.failure.clone()));
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),

@@ -1,14 +1,14 @@
 //! The programs that go on containers' own interfaces.
 
-use anyhow::{Context, Result, bail};
-use aya::{Ebpf, programs::ProgramFd};
-use shedder_common::Tier;
+use anyhow::{Context, Result, anyhow, bail};
+use aya::{Ebpf, EbpfLoader, programs::ProgramFd};
+use shedder_common::{Tier, packet::Address};
 
 use super::{
     attachment::{Attachment, Seat},
     clsact::Role,
     marking,
-    object::{INSIDE_PROGRAM, load_classifier},
+    object::{HOME, INSIDE_PROGRAM, load_classifier},
     rivals,
     sys::Direction,
 };
@@ -17,8 +17,8 @@ use crate::sockets::interface::Interface;
 /// Attaches them to interfaces of the calling thread's network namespace.
 pub struct InsideHooks {
     admission: ProgramFd,
-    /// For egress and ingress, or why they did not load.
-    timing: Result<[ProgramFd; 2], String>,
+    /// For egress, ingress and the loopback, or why they did not load.
+    timing: Result<[ProgramFd; 3], String>,
     /// For each tier.
     marks: Vec<ProgramFd>,
 }
@@ -29,6 +29,8 @@ pub struct Treatment {
     pub is_protected: bool,
     /// The highest tier that what it sends may carry.
     pub ceiling: Option<Tier>,
+    /// One of its addresses, if requests are timed on its loopback.
+    pub home: Option<Address>,
 }
 
 /// Dropping it, on any thread, detaches the programs.
@@ -43,7 +45,8 @@ impl InsideHooks {
     pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
         let admission = load_classifier(ebpf, INSIDE_PROGRAM)?;
         let mut timing = || {
-            Ok([load_classifier(ebpf, "shedder_ct_out")?, load_classifier(ebpf, "shedder_ct_in")?])
+            let mut load = |name| load_classifier(ebpf, name);
+            Ok([load("shedder_ct_out")?, load("shedder_ct_in")?, load("shedder_ct_lo")?])
         };
         let timing = timing()
             .map_err(|error: anyhow::Error| format!("the kernel refused the program: {error}"));
@@ -53,7 +56,13 @@ impl InsideHooks {
     }
 
     pub fn attach(&self, interface: &Interface, treatment: Treatment) -> Result<InsideLink> {
-        let (Treatment { is_protected, ceiling }, name) = (treatment, &interface.name);
+        let (Treatment { is_protected, ceiling, home }, name) = (treatment, &interface.name);
+        if let Some(home) = home.filter(|_| interface.is_loopback) {
+            let attachments = self.time_loopback(interface, home);
+            let untimed = attachments.as_ref().err().map(|error| format!("{error:#}"));
+            let attachments = attachments.unwrap_or_default();
+            return Ok(InsideLink { attachments, is_protected: false, untimed });
+        }
         let first = |program, direction, role| {
             Attachment::at_tc(program, interface, Seat::first(direction, role))
                 .with_context(|| format!("cannot attach to its {name}"))
@@ -82,6 +91,18 @@ impl InsideHooks {
         // Each goes ahead of the one before.
         link.attachments.push(first(&self.admission, Direction::Ingress, Role::Admission)?);
         Ok(link)
+    }
+
+    fn time_loopback(&self, loopback: &Interface, home: Address) -> Result<Vec<Attachment>> {
+        let [.., timing] = self.timing.as_ref().map_err(|why| anyhow!("{why}"))?;
+        let home: [u32; 4] = bytemuck::cast(home);
+        let mut ebpf =
+            EbpfLoader::new().btf(None).override_global("HOME", &home, true).load(HOME)?;
+        let naming = load_classifier(&mut ebpf, "shedder_home")?;
+        let attach =
+            |it| Attachment::at_tc(it, loopback, Seat::first(Direction::Ingress, Role::Timing));
+        // The second goes ahead of the first.
+        [timing, &naming].into_iter().map(attach).collect()
     }
 }
 

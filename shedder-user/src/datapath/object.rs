@@ -9,6 +9,7 @@ use aya::{
 
 pub(super) const ADMISSION: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/admission"));
+pub(super) const HOME: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/home"));
 /// The programs that the packet benchmark measures others against.
 pub const FLOOR: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/floor"));
 pub(super) const PROGRAM: &str = "shedder";

@@ -2,7 +2,7 @@
 
 use shedder_common::{
     Dscp, Tier,
-    classify::{Marking, classify, has_own_tier},
+    classify::{Marking, classify, is_marked},
     packet::Address,
     rules::{Action, Protocol, Zone},
 };
@@ -90,7 +90,7 @@ pub fn explain(config: &Config, question: &Question) -> Result<Explanation, Conf
         steps.push(format!("its later requests need a token too; a refused one is {fate}"));
     }
     if service.decide.is_some() {
-        if !has_own_tier(source, marking as usize) {
+        if !is_marked(marking as usize) {
             return request::explain(
                 config,
                 (service, spec.tier),

@@ -93,11 +93,8 @@ pub fn explain(
         steps.extend(quota_step(quota, tier));
         if claims.is_retry {
             tier = tier.for_retry();
-            steps.push(format!("X-Retry-Attempt makes it {tier}"));
+            steps.push(format!("being a retry makes it {tier}"));
         }
-        steps.extend(source.rule().filter(|own| *own > tier).map(|own| {
-            format!("but a rule makes its connection {own}, which is refused while all of {own} is")
-        }));
     }
     let (action, dry_run) = (format!("status {}", decide.refuse_status), service.dry_run);
     Ok(Explanation {

@@ -26,6 +26,7 @@ static FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 static PORT: HeaderName = HeaderName::from_static("x-forwarded-port");
 static PRIORITY: HeaderName = HeaderName::from_static("x-priority");
 static RETRY: HeaderName = HeaderName::from_static("x-retry-attempt");
+static GRPC_RETRY: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 
 /// Beyond this many values of one key, it may be any.
 const MAX_VALUES: usize = 16;
@@ -112,7 +113,8 @@ impl Router {
         let is_positive = |count: &[u8]| {
             count.iter().all(u8::is_ascii_digit) && count.iter().any(|it| *it != b'0')
         };
-        let is_retry = values(headers, &RETRY).flat_map(items).any(is_positive);
+        let attempts = values(headers, &RETRY).chain(values(headers, &GRPC_RETRY));
+        let is_retry = attempts.flat_map(items).any(is_positive);
         let port =
             values(headers, &PORT).last().and_then(parse).and_then(|port| self.tier_of_port(port));
         let reading = self.reading(self.route(question), port.unwrap_or(self.port_tier));

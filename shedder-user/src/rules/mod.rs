@@ -76,9 +76,24 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
         let in_zone: Vec<_> =
             config.services.iter().filter(|it| it.replica.is_some() == is_inside).collect();
         for (table, tcp) in tables.iter_mut().zip([false, true]) {
-            ports::fill(table, &in_zone, tcp, (config.default_tier, ids), &mut forest)?;
+            ports::fill(
+                table,
+                (&in_zone, |it| &it.ports),
+                tcp,
+                (config.default_tier, ids),
+                &mut forest,
+            )?;
         }
     }
+    let replicas: Vec<_> = config.services.iter().filter(|it| it.replica.is_some()).collect();
+    let table = &mut rules.observed_inside;
+    ports::fill(
+        table,
+        (&replicas, |it| &it.observe_ports),
+        true,
+        (config.default_tier, ids),
+        &mut forest,
+    )?;
     observed_ports(config, ids, &mut rules.observed);
     Ok(Compiled { rules, features })
 }

@@ -8,7 +8,7 @@ use shedder_common::{
 };
 
 use super::{ids::Ids, tree::Forest};
-use crate::config::{ConfigError, LIFELINES, Prefix, Service};
+use crate::config::{ConfigError, LIFELINES, PortSpec, Prefix, Service};
 
 fn probed_ports(service: &Service) -> &[u16] {
     service.replica.as_ref().map_or(&[], |replica| &replica.probed_ports)
@@ -17,13 +17,13 @@ fn probed_ports(service: &Service) -> &[u16] {
 /// Where several services have a destination, the first gets it.
 pub(super) fn fill(
     table: &mut [Link; 1 << 16],
-    services: &[&Service],
+    (services, specs_of): (&[&Service], fn(&Service) -> &[PortSpec]),
     tcp: bool,
     (default_tier, ids): (Tier, &Ids),
     forest: &mut Forest,
 ) -> Result<(), ConfigError> {
     // Between two edges every port is alike. SSH, BGP and probed ones differ from their neighbours.
-    let specs = services.iter().flat_map(|service| &service.ports);
+    let specs = services.iter().flat_map(|service| specs_of(service));
     let singles = services.iter().flat_map(|service| probed_ports(service)).chain(&LIFELINES);
     let bounds = specs.map(|spec| spec.bounds()).chain(singles.map(|port| *port..=*port));
     let mut edges: Vec<usize> = bounds
@@ -35,7 +35,7 @@ pub(super) fn fill(
     let mut planted: BTreeMap<Vec<Port>, Link> = BTreeMap::new();
     for &[from, to] in edges.array_windows() {
         let owner = |service: &Service| {
-            let spec = service.ports.iter().find(|spec| spec.covers(tcp, from as u16))?;
+            let spec = specs_of(service).iter().find(|spec| spec.covers(tcp, from as u16))?;
             let port = Port::new(
                 ids.service(&service.name),
                 spec.protocol,

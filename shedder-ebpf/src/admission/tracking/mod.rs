@@ -10,7 +10,7 @@ use aya_ebpf::{
 use shedder_common::{
     connection::{self, Scope, Segment},
     opaque,
-    packet::{Frame, Headers},
+    packet::{Address, Frame, Headers},
     protocol::Side,
 };
 
@@ -58,6 +58,22 @@ fn shedder_local(context: TcContext) -> i32 {
     TC_ACT_UNSPEC
 }
 
+/// Likewise in a replica, behind `shedder_home`.
+#[classifier]
+#[inline(always)]
+fn shedder_ct_lo(context: TcContext) -> i32 {
+    look(context.skb.skb, Scope::ObservedInside, &[Side::Client, Side::Server]);
+    TC_ACT_UNSPEC
+}
+
+/// What `shedder_home` has left.
+#[inline(always)]
+fn home(skb: *mut __sk_buff) -> Address {
+    // SAFETY: the kernel passes a valid context.
+    let read = |at: usize| unsafe { (&raw const (*skb).cb[at]).read_volatile() };
+    Address::from_words([read(0), read(1), read(2), read(3)])
+}
+
 /// `senders` are those whose packets come this way.
 #[inline(always)]
 fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
@@ -94,11 +110,15 @@ fn track_server(skb: *mut __sk_buff, headers: u64, scope: u32) -> u32 {
 #[inline(always)]
 fn track(skb: *mut __sk_buff, headers: u64, scope: u32, side: Side) -> Option<()> {
     let hook = Tc::<false>(skb);
-    let segment = Segment::read(&Linear::new(hook), hook.len() as u32, &unpack(headers), side)?;
+    let mut segment = Segment::read(&Linear::new(hook), hook.len() as u32, &unpack(headers), side)?;
     let scope = match scope {
         _ if scope == Scope::Observed as u32 => Scope::Observed,
         _ if scope == Scope::Inside as u32 => Scope::Inside,
+        _ if scope == Scope::ObservedInside as u32 => Scope::ObservedInside,
         _ => Scope::ProtectedAndObserved,
     };
+    if scope == Scope::ObservedInside {
+        segment.tuple.destination = home(skb);
+    }
     connection::track(&SkbTracker { skb, headers }, scope, side, &segment)
 }

@@ -4,6 +4,7 @@ mod containers;
 mod findings;
 mod interface;
 mod kernel;
+mod proxies;
 mod running;
 mod scrapes;
 mod services;

@@ -8,6 +8,7 @@ use shedder_common::Tier;
 use super::{
     containers,
     findings::{Findings, cause_and_fix},
+    proxies,
 };
 use crate::{
     cli::check::decide_warnings,
@@ -53,6 +54,7 @@ pub fn examine(findings: &mut Findings, config: Option<&Config>) -> Result<()> {
     }
     let (inside, on_host): (Vec<_>, _) =
         config.services.iter().cloned().partition(|it| it.attach == Attach::Inside);
+    proxies::examine(findings, &on_host)?;
     let replicas = inside.iter().filter_map(|service| containers::examine(findings, service));
     let examined: Vec<_> = on_host.into_iter().chain(replicas).collect();
     signals(findings, &examined);

@@ -117,6 +117,7 @@ mod tests {
         Member {
             replica,
             addresses: vec![IpAddr::from((10 << 24 | u32::from(address)).to_be_bytes()).into()],
+            namespace: Default::default(),
             annotated: None,
         }
     }

@@ -9,7 +9,7 @@ use crate::{
     datapath::{InsideHooks, InsideLink, Treatment, remove_leftover_filters},
     sockets::{
         Namespace,
-        interface::{self, Framing},
+        interface::{self, Framing, Interface},
     },
 };
 
@@ -60,9 +60,11 @@ impl Inside {
             Some((earlier, ..)) if earlier != wanted.treatment => self.links.clear(),
             Some(_) => self.links.retain(|_, link| link.is_whole()),
         }
-        let usable = interface::list()?
-            .into_iter()
-            .filter(|it| it.is_up && !it.is_loopback && it.framing != Framing::Other);
+        let is_wanted = |it: &Interface| match it.is_loopback {
+            true => wanted.treatment.home.is_some(),
+            false => it.framing != Framing::Other,
+        };
+        let usable = interface::list()?.into_iter().filter(|it| it.is_up && is_wanted(it));
         for interface in usable {
             if let std::collections::btree_map::Entry::Vacant(place) =
                 self.links.entry(interface.index)

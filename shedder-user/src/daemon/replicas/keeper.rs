@@ -144,6 +144,9 @@ impl Keeper {
                 .or_insert_with(|| it.wanted.clone());
             (wanted.treatment.is_protected, wanted.inherits) =
                 (true, wanted.inherits || it.settings.inherit);
+            if !it.settings.observe_ports.is_empty() {
+                wanted.treatment.home = it.member.addresses.first().map(|it| it.first());
+            }
         }
         survey.findings.is_unfinished = !self.attach(&survey.wanted);
 
@@ -225,7 +228,12 @@ impl Keeper {
                         probed_ports,
                         untimed: None,
                     };
-                    let member = Member { replica, addresses, annotated: None };
+                    let member = Member {
+                        replica,
+                        addresses,
+                        namespace: wanted.namespace.clone(),
+                        annotated: None,
+                    };
                     survey.candidates.push(Candidate {
                         member,
                         settings: service,
@@ -286,7 +294,12 @@ impl Keeper {
                 probed_ports: pod.probed_ports.clone(),
                 untimed: None,
             };
-            let member = Member { replica, addresses, annotated: Some(Arc::clone(settings)) };
+            let member = Member {
+                replica,
+                addresses,
+                namespace: wanted.namespace.clone(),
+                annotated: Some(Arc::clone(settings)),
+            };
             survey.candidates.push(Candidate {
                 member,
                 settings,

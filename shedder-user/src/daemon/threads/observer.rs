@@ -160,7 +160,11 @@ impl Observer {
             let seen = Observation { requests, turns, ..seen };
             observations.push((
                 slot.clone(),
-                if slot.service.decide.is_some() { questions::as_connections(seen) } else { seen },
+                if slot.service.decide.is_some() {
+                    questions::as_connections(seen, &slot.service)
+                } else {
+                    seen
+                },
             ));
         }
         Round { at: now, observations }

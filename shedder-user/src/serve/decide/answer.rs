@@ -9,8 +9,8 @@ use std::{
 };
 
 use hyper::{
-    Response, StatusCode,
-    header::{HeaderName, HeaderValue, RETRY_AFTER},
+    HeaderMap, Response, StatusCode,
+    header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER},
     http::request::Parts,
 };
 use shedder_common::{
@@ -22,6 +22,7 @@ use crate::routes::{Reading, Router};
 
 const PRIORITY: HeaderName = HeaderName::from_static("x-priority");
 const REASON: HeaderName = HeaderName::from_static("x-reason");
+const GRPC: &str = "application/grpc";
 
 #[derive(Debug, Default)]
 pub struct RouteCounts {
@@ -36,6 +37,26 @@ pub struct Desk {
     pub router: Router,
     pub routes: Vec<Arc<RouteCounts>>,
     pub judge: Arc<dyn Fn(&Question) -> Answer + Send + Sync>,
+}
+
+fn is_grpc(question: &HeaderMap) -> bool {
+    let start = question.get(CONTENT_TYPE).and_then(|it| it.as_bytes().get(..GRPC.len()));
+    start.is_some_and(|start| start.eq_ignore_ascii_case(GRPC.as_bytes()))
+}
+
+/// The headers of `UNAVAILABLE`. The proxy sends them with a 200, which no cache must keep.
+fn refuse_call(answer: &mut HeaderMap, seconds: u16) {
+    answer.insert(CONTENT_TYPE, HeaderValue::from_static(GRPC));
+    answer.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    answer.insert("grpc-status", 14.into());
+    answer.insert("grpc-message", HeaderValue::from_static("the service is overloaded"));
+    answer.insert("grpc-retry-pushback-ms", (1000 * u32::from(seconds)).into());
+}
+
+/// The status that the proxy takes for a refusal. A client can send the header too, so none may read as an admission.
+fn wanted_status(question: &HeaderMap) -> Option<StatusCode> {
+    let wanted = StatusCode::from_bytes(question.get("x-refuse-status")?.as_bytes()).ok()?;
+    [StatusCode::FORBIDDEN, StatusCode::TOO_MANY_REQUESTS].contains(&wanted).then_some(wanted)
 }
 
 impl Desk {
@@ -64,7 +85,11 @@ impl Desk {
         if let Some(seconds) = answer.refusal() {
             headers.insert(RETRY_AFTER, seconds.into());
             headers.insert(REASON, HeaderValue::from_static("load-shedding"));
-            *response.status_mut() = self.refuse_status();
+            if is_grpc(&question.headers) {
+                refuse_call(headers, seconds);
+            }
+            *response.status_mut() =
+                wanted_status(&question.headers).unwrap_or(self.refuse_status());
         } else {
             headers.insert(
                 PRIORITY,

@@ -22,7 +22,7 @@ pub enum Listener {
 
 impl Listener {
     pub fn bind(listen: &Listen) -> Result<Self> {
-        const FIX: &str = "give another `listen`";
+        const FIX: &str = "give `decide` another `port` or `listen`";
         match listen {
             Listen::Unix(path) => {
                 let mode = Mode::RUSR | Mode::WUSR | Mode::RGRP | Mode::WGRP;

@@ -19,6 +19,8 @@ use super::{
 /// For all endpoints together. Past it, the one nearest to its expiry goes, and that is one that
 /// has never asked if there is any.
 const MAX_CONNECTIONS: usize = 2048;
+/// So that one pod cannot crowd out the others.
+const REPLICA_CONNECTIONS: usize = 256;
 const FIRST_PATIENCE: Duration = Duration::from_secs(5);
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
@@ -26,6 +28,7 @@ const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 pub struct Endpoint {
     pub listener: Arc<Listener>,
     pub desk: Arc<Desk>,
+    pub is_inside: bool,
 }
 
 /// Dropping it ends the task.
@@ -44,7 +47,25 @@ struct Open {
 }
 
 #[derive(Clone, Default)]
-struct Connections(Rc<RefCell<Vec<Open>>>);
+struct Connections {
+    open: Rc<RefCell<Vec<Open>>>,
+    /// Whether this handle adds those of a replica.
+    is_inside: bool,
+}
+
+/// Leaves fewer than `most` of those that `counts`.
+fn make_room(open: &mut Vec<Open>, most: usize, counts: impl Fn(&Open) -> bool) {
+    let is_full =
+        |open: &[Open]| open.len() >= most && open.iter().filter(|it| counts(it)).count() >= most;
+    if is_full(open) {
+        open.retain(|it| !it.task.0.is_finished());
+    }
+    if is_full(open) {
+        let counted = (0..open.len()).filter(|at| counts(&open[*at]));
+        let idlest = counted.min_by_key(|at| open[*at].expiry.get());
+        open.swap_remove(idlest.unwrap_or(0));
+    }
+}
 
 impl Connections {
     fn add<F: Future<Output = io::Result<()>> + 'static>(
@@ -52,14 +73,11 @@ impl Connections {
         desk: &CurrentDesk,
         serve: impl FnOnce(CurrentDesk, Expiry) -> F,
     ) {
-        let mut open = self.0.borrow_mut();
-        if open.len() >= MAX_CONNECTIONS {
-            open.retain(|it| !it.task.0.is_finished());
+        let mut open = self.open.borrow_mut();
+        if self.is_inside {
+            make_room(&mut open, REPLICA_CONNECTIONS, |it| Rc::ptr_eq(&it.desk, desk));
         }
-        if open.len() >= MAX_CONNECTIONS {
-            let idlest = (0..open.len()).min_by_key(|at| open[*at].expiry.get());
-            open.swap_remove(idlest.unwrap_or(0));
-        }
+        make_room(&mut open, MAX_CONNECTIONS, |_| true);
         let expiry = Rc::new((Instant::now() + FIRST_PATIENCE).into());
         let task = Task(spawn_local(serve(desk.clone(), Rc::clone(&expiry))));
         open.push(Open { task, expiry, desk: desk.clone() });
@@ -68,7 +86,7 @@ impl Connections {
     fn sweep(&self, served: &[Served]) {
         let now = Instant::now();
         let is_served = |open: &Open| served.iter().any(|it| Rc::ptr_eq(&it.desk, &open.desk));
-        self.0.borrow_mut().retain(|open| {
+        self.open.borrow_mut().retain(|open| {
             !open.task.0.is_finished() && now < open.expiry.get() && is_served(open)
         });
     }
@@ -130,7 +148,7 @@ pub fn run(runtime: &Runtime, mut lists: UnboundedReceiver<(Vec<Endpoint>, onesh
                 list = lists.recv() => {
                     let Some((endpoints, done)) = list else { return };
                     let mut earlier = std::mem::take(&mut served);
-                    for Endpoint { listener, desk } in endpoints {
+                    for Endpoint { listener, desk, is_inside } in endpoints {
                         served.push(match earlier.iter().position(|it| Arc::ptr_eq(&it.listener, &listener)) {
                             Some(at) => {
                                 earlier[at].desk.replace(desk);
@@ -138,7 +156,7 @@ pub fn run(runtime: &Runtime, mut lists: UnboundedReceiver<(Vec<Endpoint>, onesh
                             }
                             None => {
                                 let desk = Rc::new(RefCell::new(desk));
-                                let accepting = spawn_local(accept(listener.clone(), desk.clone(), connections.clone()));
+                                let accepting = spawn_local(accept(listener.clone(), desk.clone(), Connections { is_inside, ..connections.clone() }));
                                 Served { listener, desk, _accepting: Task(accepting) }
                             }
                         });
