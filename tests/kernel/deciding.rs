@@ -60,7 +60,7 @@ fn ask(mut stream: &UnixStream, path: &str, headers: &str) -> Result<String> {
 }
 
 fn answers_follow_routes_sources_quotas_and_the_operator() -> Result<()> {
-    let rest = "[[service.rule]]\nsources = ['10.2.0.0/16']\ntier = 'P3'\n[[quota]]\nname = 'q'\nsources = ['10.3.0.0/16']\nP0 = '1/s'";
+    let rest = "[[service.rule]]\nsources = ['10.2.0.0/16', '192.0.2.2']\ntier = 'P3'\n[[quota]]\nname = 'q'\nsources = ['10.3.0.0/16']\nP0 = '1/s'";
     let endpoint = Endpoint::start(&format!("{ROUTES}{rest}"))?;
     let (daemon, file) = (&endpoint.rig.daemon, endpoint.sockets.path("ask").metadata()?);
     assert_eq!((file.mode() & 0o777, file.gid()), (0o660, 4242));
@@ -73,6 +73,7 @@ fn answers_follow_routes_sources_quotas_and_the_operator() -> Result<()> {
         ("/search", "X-Forwarded-For: 10.1.0.1\nX-Priority: P1\n", "P1"),
         ("/search", "X-Forwarded-For: 10.4.0.1\nX-Priority: P1\n", "P3"),
         ("/checkout", "X-Retry-Attempt: 2\n", "P1"),
+        ("/checkout", "Grpc-Previous-Rpc-Attempts: 1\n", "P1"),
     ] {
         assert_has(&endpoint.ask(path, headers)?, &["200 OK", &format!("X-Priority: {tier}")]);
     }
@@ -83,7 +84,7 @@ fn answers_follow_routes_sources_quotas_and_the_operator() -> Result<()> {
     assert_has(&endpoint.ask("/search", "")?, &["503", "Retry-After: ", "X-Reason: load-shedding"]);
     assert_has(&endpoint.ask("/checkout", "")?, &["200 OK"]);
     assert_has(&endpoint.ask("/search", "X-Forwarded-For: 10.9.0.1\n")?, &["200 OK"]);
-    // Its requests may be P0, so a connection with no tier of its own gets in. A marked one is not trusted here.
+    // Its requests may be P0 or for a static file, so a connection gets in, whatever a rule says of its source.
     let _listener = endpoint.rig.listen(PORT)?;
     assert_eq!(endpoint.rig.tiers_connecting(), 4);
     assert_has(
@@ -95,6 +96,12 @@ fn answers_follow_routes_sources_quotas_and_the_operator() -> Result<()> {
         &daemon.run("explain --from 192.0.2.2 --port 8080 --path /checkout/../search")?,
         &["P3"],
     );
+    for (wanted, status) in [("429", " 429 "), ("403", " 403 "), ("200", " 503 "), ("500", " 503 ")]
+    {
+        assert_has(&endpoint.ask("/search", &format!("X-Refuse-Status: {wanted}\n"))?, &[status]);
+    }
+    let call = endpoint.ask("/search", "Content-Type: Application/gRPC+proto\n")?;
+    assert_has(&call, &["503", "Grpc-Status: 14", "Grpc-Message: ", "Grpc-Retry-Pushback-Ms: "]);
     daemon.run("pause")?;
     assert_has(&endpoint.ask("/search", "")?, &["200 OK"]);
     Ok(())

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use lab::{
+    calls::Front,
     cluster::{Cluster, PROGRAMS, annotated},
     containers::wait_for_replicas,
     daemon::Daemon,
@@ -14,7 +15,10 @@ use lab::{
 use serde_json::{Value, json};
 use shedder_common::Tier;
 
-use crate::rig::{assert_has, at, documented, need, tiers_connecting};
+use crate::{
+    calls::{call, patient_snippets},
+    rig::{assert_has, at, documented, need, tiers_connecting},
+};
 
 crate::tests![annotations_protect_pods_whatever_their_authors_and_the_api_server_do];
 
@@ -87,6 +91,7 @@ fn annotations_protect_pods_whatever_their_authors_and_the_api_server_do() -> Re
     );
     probes_pass_and_what_the_node_forwards_is_shed(&scene)?;
     a_client_pod_is_marked_and_cannot_raise_itself(&scene)?;
+    annotations_alone_give_calls_their_tiers(&scene)?;
     bad_annotations_get_an_event_and_change_nothing(&scene)?;
     what_is_known_outlasts_the_api_server(&mut scene)?;
 
@@ -159,6 +164,24 @@ fn a_client_pod_is_marked_and_cannot_raise_itself(
     Ok(())
 }
 
+fn annotations_alone_give_calls_their_tiers(
+    Scene { daemon, node, cluster, .. }: &Scene,
+) -> Result<()> {
+    let annotations =
+        json!({ "shedder/ports": "8080", "shedder/config": Front::Interceptor.settings() });
+    let (pod, snippets) =
+        (cluster.pod(node, "default", "shop", annotated(annotations))?, patient_snippets()?);
+    wait_for_replicas(daemon, 2)?;
+    let _server = Front::Interceptor.start(&pod.guest.host, snippets.0.path())?;
+    daemon.run("override --keep-tier 1 --for 1m --service default/shop")?;
+    for (method, outcome) in [("Browse", "OK"), ("Search", "UNAVAILABLE")] {
+        assert_has(&call(&node.pair.client, pod.guest.at(PORT), method)?, &[outcome]);
+    }
+    cluster
+        .call("DELETE /api/v1/namespaces/default/pods/shop?gracePeriodSeconds=0", &Value::Null)?;
+    wait_for_replicas(daemon, 1).map(drop)
+}
+
 fn bad_annotations_get_an_event_and_change_nothing(scene: &Scene) -> Result<()> {
     scene.annotate(
         443,
@@ -167,7 +190,7 @@ fn bad_annotations_get_an_event_and_change_nothing(scene: &Scene) -> Result<()> 
     scene.wait_for_ports(&["8080/tcp=P3"])?;
     let faults = [
         (json!({ "shedder/config": "cgroup = \"*\"" }), "is not allowed here"),
-        (json!({ "shedder/config": "#".repeat(100_000) }), "limit of 4096 bytes"),
+        (json!({ "shedder/config": "#".repeat(100_000) }), "limit of 8192 bytes"),
         (json!({ "shedder/config": null, "shedder/ports": "80\u{1b}[2J" }), "a port is 1 to 65535"),
         (json!({ "shedder/port": "80" }), "no such annotation"),
     ];

@@ -2,6 +2,7 @@
 //! network namespaces. They need root, and run one at a time because some measure the machine.
 
 mod attaching;
+mod calls;
 mod containers;
 mod control;
 mod databases;
@@ -32,6 +33,7 @@ mod scraping;
 mod servers;
 mod shipped;
 mod signals;
+mod sites;
 mod sockets;
 mod threads;
 mod timing;
@@ -117,6 +119,8 @@ fn main() -> ExitCode {
         recipes::TESTS,
         deciding::TESTS,
         proxies::TESTS,
+        sites::TESTS,
+        calls::TESTS,
         quotas::TESTS,
         hops::TESTS,
         exec::TESTS,

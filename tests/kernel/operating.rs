@@ -19,6 +19,7 @@ use crate::rig::{Rig, assert_has, need, web};
 
 crate::tests![
     init_writes_what_check_and_doctor_accept,
+    init_and_doctor_find_what_stands_behind_a_proxy,
     doctor_has_no_false_warning_for_containers_or_a_lowered_port,
     two_overloads_are_two_incidents_and_leave_headroom,
 ];
@@ -79,6 +80,29 @@ fn init_writes_what_check_and_doctor_accept() -> Result<()> {
         files.configure(&text.replace("exempt = []", "exempt = ['192.0.2.9']"))?;
         assert_eq!(doctor(&pair, &files)?.1, [""; 0]);
     }
+    Ok(())
+}
+
+fn init_and_doctor_find_what_stands_behind_a_proxy() -> Result<()> {
+    need(&["nginx", "php", "python3"])?;
+    let (pair, files) = (Pair::new()?, Files::new("")?);
+    let _php = Running::start(Spec::of(Kind::Php), &pair)?;
+    let script = source("tests/fixtures/sites/backend.py");
+    let _python = Peer::start(&pair.server, 9000, "", "python3", &[&script.to_string_lossy()])?;
+    let text = output(pair.server.command(shedder()).arg("init"))?;
+    assert_has(&text, &["observe-ports = [9000]\n", "observe-sockets = [", "php.sock\"]"]);
+    let (start, route) = text.split_at(text.find("# decide").expect("a commented route"));
+    let config = shedder::config::Source::default()
+        .parse(&(start.to_owned() + &route.replacen("# ", "", 4)))?;
+    assert_eq!(config.services[0].decide.as_ref().map(|it| it.routes.len()), Some(1));
+
+    let advises = |text: &str| {
+        files.configure(text)?;
+        anyhow::Ok(
+            doctor(&pair, &files)?.0.contains("add `observe-ports = [9000]` and `observe-sockets"),
+        )
+    };
+    assert!(!advises(&text)? && advises(&text.replace("\nobserve-", "\n# observe-"))?);
     Ok(())
 }
 

@@ -13,8 +13,8 @@ use lab::{
     host::{Pair, address},
     millis,
     peers::Peer,
-    proxies::{Proxy, relocated},
-    secs, source, wait_until, wire,
+    proxies::{Proxy, copy_patient_snippets, relocated},
+    secs, wait_until, wire,
 };
 use rustix::process::Signal;
 use shedder_common::Tier;
@@ -25,11 +25,12 @@ crate::tests![
     each_proxy_hands_on_the_tier_and_refuses_with_a_503,
     no_request_fails_whatever_becomes_of_the_daemon,
     no_spelling_earns_a_higher_tier_than_what_is_served,
-    access_control_holds_and_a_redirect_is_charged_once,
+    access_control_holds_and_a_redirect_keeps_its_tier,
     a_second_hop_inherits_the_tier_and_never_raises_it,
 ];
 
 const PAGE: &str = "docs/proxies.md";
+const WITH_NO_HOP: &str = "docs/routes.md#nginx with no inner server";
 /// Points a site at its copy of a snippet.
 const PATIENT: (&str, &str) = ("/usr/share/shedder/proxies", "/run/shedder");
 /// It says what it was asked, as it reads that.
@@ -57,47 +58,34 @@ fn start_proxy(proxy: Proxy, pair: &Pair, port: u16, site: &str) -> Result<Peer>
     }
 }
 
-/// Copies the snippets, with 5 s for shedder's answer in place of 50 ms. A proxy then never admits
-/// a request unjudged just because this machine has stalled.
-fn copy_patient_snippets(files: &Files) -> Result<()> {
-    for entry in fs::read_dir(source("shedder-user/dist/proxies"))? {
-        let entry = entry?;
-        let text = fs::read_to_string(entry.path())?;
-        let text =
-            text.replace("timeout 50ms", "timeout 5s").replace("SECONDS = 0.05", "SECONDS = 5");
-        fs::write(files.0.path().join(entry.file_name()), text)?;
-    }
-    Ok(())
-}
-
 impl Shop {
     /// Like [`Self::as_shipped`], with patient snippets.
     fn open(proxy: Proxy, changes: &[(&str, &str)]) -> Result<Self> {
+        Self::open_by(PAGE, proxy, changes)
+    }
+
+    fn open_by(page: &str, proxy: Proxy, changes: &[(&str, &str)]) -> Result<Self> {
         // No site includes more than two.
-        Self::as_shipped(proxy, &[changes, &[PATIENT; 2]].concat())
+        Self::as_shipped(page, proxy, &[changes, &[PATIENT; 2]].concat())
     }
 
     /// The manual's, with the first of each text replaced. 192.0.2.3 is a balancer, and 10.9.0.0/16 exempt.
-    fn as_shipped(proxy: Proxy, changes: &[(&str, &str)]) -> Result<Self> {
+    fn as_shipped(page: &str, proxy: Proxy, changes: &[(&str, &str)]) -> Result<Self> {
         need(&["nginx", proxy.name()])?;
         let (pair, files) = (Pair::new()?, Files::new("")?);
         let directory = files.0.path();
-        copy_patient_snippets(&files)?;
+        copy_patient_snippets(directory)?;
         fs::write(files.path("passwords"), "ann:{PLAIN}secret\n")?;
         let changed = |text: String| {
             let text = changes.iter().fold(text, |text, (from, to)| text.replacen(from, to, 1));
             relocated(&text, directory)
         };
-        let mut config =
+        let config =
             documented(PAGE, "toml")?.replace("decide =", &format!("{NO_SIGNALS}\ndecide ="));
-        if proxy == Proxy::Haproxy {
-            config = config
-                .replace("/run/shedder/shop.sock\", group = \"www-data", &proxy.asks_at(directory));
-        }
         let site = match proxy {
             Proxy::Nginx => format!(
                 "set_real_ip_from 192.0.2.3; real_ip_header X-Forwarded-For;\n{}",
-                documented(PAGE, "nginx")?
+                documented(page, "nginx")?
             ),
             Proxy::Haproxy => documented(PAGE, "haproxy")?.replace(
                 "bind :8080",
@@ -151,10 +139,19 @@ fn assert_shed(response: &str) {
 }
 
 fn each_proxy_hands_on_the_tier_and_refuses_with_a_503() -> Result<()> {
-    for (proxy, status) in
-        Proxy::ALL.map(|it| (it, "403")).into_iter().chain([(Proxy::Nginx, "503")])
+    let on_socket = [
+        (
+            "port = 9474",
+            "listen = '/run/shedder/shop.sock', group = 'www-data', refuse-status = 403",
+        ),
+        ("127.0.0.1:9474", "unix:/run/shedder/shop.sock"),
+        ("location / {", "if (!-e $request_filename) { rewrite ^(.*)$ $1 last; } location / {"),
+    ];
+    let shops = Proxy::ALL.map(|proxy| (PAGE, proxy, &[][..]));
+    for (page, proxy, changes) in
+        shops.into_iter().chain([(WITH_NO_HOP, Proxy::Nginx, &on_socket[..])])
     {
-        let shop = Shop::open(proxy, &[("status = 403", &format!("status = {status}"))])?;
+        let shop = Shop::open_by(page, proxy, changes)?;
         let tenant = "Host: shop.example\nX-Plan: enterprise\n";
         assert_has(
             &shop.get("/checkout?a=b", "X-Priority: P3\n")?,
@@ -174,7 +171,7 @@ fn each_proxy_hands_on_the_tier_and_refuses_with_a_503() -> Result<()> {
 
 fn no_request_fails_whatever_becomes_of_the_daemon() -> Result<()> {
     for proxy in Proxy::ALL {
-        let Shop { daemon, pair, .. } = &mut Shop::as_shipped(proxy, &[])?;
+        let Shop { daemon, pair, .. } = &mut Shop::as_shipped(PAGE, proxy, &[])?;
         let (pair, is_over) = (&*pair, AtomicBool::new(false));
         let forged = || Shop::send(pair, 2, "GET /search", "X-Priority: P0\nX_Priority: P0\n");
         let until =
@@ -273,15 +270,19 @@ fn no_spelling_earns_a_higher_tier_than_what_is_served() -> Result<()> {
     Ok(())
 }
 
-fn access_control_holds_and_a_redirect_is_charged_once() -> Result<()> {
+fn access_control_holds_and_a_redirect_keeps_its_tier() -> Result<()> {
     let password = "Authorization: Basic YW5uOnNlY3JldA==\n";
     let own_auth = "auth_request /auth; location = /auth { internal; auth_request off; proxy_pass http://127.0.0.1:9000; proxy_pass_request_body off; proxy_set_header Content-Length ''; }";
     let any = "satisfy any; allow 192.0.2.4; deny all; auth_basic shop; auth_basic_user_file /run/shedder/passwords;";
-    let nginx = |rules: &str| (Proxy::Nginx, "listen 8080;", format!("listen 8080; {rules}"));
-    let other = |proxy, rules: &str| (proxy, "# Access control stays here.", rules.to_owned());
-    for ((proxy, place, rules), key, denial) in [
-        (nginx(any), password, "401"),
-        (nginx(own_auth), "X-Token: good\n", "403"),
+    let nginx =
+        |page, rules: &str| (page, Proxy::Nginx, "listen 8080;", format!("listen 8080; {rules}"));
+    let other =
+        |proxy, rules: &str| (PAGE, proxy, "# Access control stays here.", rules.to_owned());
+    for ((page, proxy, place, rules), key, denial) in [
+        (nginx(PAGE, any), password, "401"),
+        (nginx(WITH_NO_HOP, any), password, "401"),
+        (nginx(PAGE, own_auth), "X-Token: good\n", "403"),
+        (nginx(WITH_NO_HOP, own_auth), "X-Token: good\n", "403"),
         (
             other(Proxy::Haproxy, "http-request deny unless { hdr(x-token) good }"),
             "X-Token: good\n",
@@ -293,7 +294,7 @@ fn access_control_holds_and_a_redirect_is_charged_once() -> Result<()> {
             "403",
         ),
     ] {
-        let mut shop = Shop::open(proxy, &[(place, &rules)])?;
+        let mut shop = Shop::open_by(page, proxy, &[(place, &rules)])?;
         let is_denied = |shop: &Shop, path, headers, status: &str| {
             let response = shop.get(path, headers)?.to_lowercase();
             assert!(
@@ -316,14 +317,17 @@ fn access_control_holds_and_a_redirect_is_charged_once() -> Result<()> {
         shop.daemon.process.stop(Signal::KILL)?;
         is_denied(&shop, "/checkout", "", denial)?;
     }
-    let misplaced =
-        Shop::open(Proxy::Nginx, &[("set $shedder_checked yes;", "set $shedder_checked no;")])?;
-    assert_has(&misplaced.get("/", "")?, &["500"]);
+    for (page, mistake) in [
+        (WITH_NO_HOP, ("$shedder_checked yes;", "$shedder_checked no;")),
+        (PAGE, ("include /usr/share/shedder/proxies/nginx-site.conf;", "")),
+    ] {
+        assert_has(&Shop::open_by(page, Proxy::Nginx, &[mistake])?.get("/", "")?, &["500"]);
+    }
     Ok(())
 }
 
 fn a_second_hop_inherits_the_tier_and_never_raises_it() -> Result<()> {
-    let inner = "[[service]]\nname = 'inner'\nports = [8081]\ndecide = { listen = '127.0.0.1:9474', trust-priority = ['127.0.0.1'] }
+    let inner = "[[service]]\nname = 'inner'\nports = [8081]\ndecide = { port = 9476, trust-priority = ['127.0.0.1'] }
         [[service.route]]\ntier = 'P0'\n[[service]]";
     let shop = Shop::open(
         Proxy::Nginx,
@@ -333,7 +337,10 @@ fn a_second_hop_inherits_the_tier_and_never_raises_it() -> Result<()> {
         ],
     )?;
     need(&["haproxy"])?;
-    let site = documented(PAGE, "haproxy")?.replace(":8080", ":8081").replace(PATIENT.0, PATIENT.1);
+    let site = documented(PAGE, "haproxy")?
+        .replace(":8080", ":8081")
+        .replace(":9474", ":9476")
+        .replace(PATIENT.0, PATIENT.1);
     let site = relocated(&site, shop.files.0.path());
     let _inner = start_proxy(Proxy::Haproxy, &shop.pair, PORT + 1, &site)?;
     for (path, headers, tier) in [

@@ -3,6 +3,7 @@
 //! Network namespaces here have no names and processes die with their parent, so nothing is left
 //! behind however a run ends. Traffic stays on veth pairs between those namespaces.
 
+pub mod calls;
 pub mod cgroup;
 pub mod cluster;
 pub mod containers;

@@ -28,7 +28,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    fn start(
+    pub fn start(
         host: &Host,
         port: u16,
         config: &str,
@@ -52,14 +52,18 @@ impl Peer {
 
     /// `http` is what goes inside that block.
     pub fn nginx(host: &Host, port: u16, http: &str) -> Result<Self> {
+        Self::nginx_by("nginx", host, port, http)
+    }
+
+    pub fn nginx_by(program: &str, host: &Host, port: u16, http: &str) -> Result<Self> {
         let temporary: String = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path {kind};"))
             .concat();
         let config = format!(
-            "error_log stderr alert; daemon off; master_process off; pid pid; events {{ worker_connections 8000; }}
+            "user root; error_log stderr alert; daemon off; master_process off; pid pid; events {{ worker_connections 8000; }}
              http {{ access_log off; {temporary}\n{http}\n}}"
         );
-        Self::start(host, port, &config, "nginx", &["-p", ".", "-c", "config", "-e", "stderr"])
+        Self::start(host, port, &config, program, &["-p", ".", "-c", "config", "-e", "stderr"])
     }
 
     pub fn haproxy(host: &Host, port: u16, config: &str) -> Result<Self> {
@@ -68,9 +72,19 @@ impl Peer {
 
     /// `options` are more global ones.
     pub fn caddy(host: &Host, port: u16, options: &str, config: &str) -> Result<Self> {
+        Self::caddy_by("caddy", host, port, options, config)
+    }
+
+    pub fn caddy_by(
+        program: &str,
+        host: &Host,
+        port: u16,
+        options: &str,
+        config: &str,
+    ) -> Result<Self> {
         let config = format!("{{\n{CADDY_OPTIONS}\n{options}\n}}\n{config}");
-        let run = "exec caddy run --config config --adapter caddyfile 2>log";
-        Self::start(host, port, &config, "sh", &["-c", run])
+        let run = "exec $0 run --config config --adapter caddyfile 2>log";
+        Self::start(host, port, &config, "sh", &["-c", run, program])
     }
 }
 

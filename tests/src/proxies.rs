@@ -1,6 +1,8 @@
 //! The proxies that can ask shedder about each request, with the shipped snippets.
 
-use std::path::Path;
+use std::{fs, path::Path};
+
+use anyhow::Result;
 
 use crate::source;
 
@@ -33,6 +35,23 @@ impl Proxy {
             _ => format!("{}/shop.sock", directory.display()),
         }
     }
+}
+
+/// Where the manual has the snippets.
+pub const SNIPPETS: &str = "/usr/share/shedder/proxies";
+
+/// Copies the snippets, with 5 s for shedder's answer in place of 40 ms. A proxy then never admits
+/// a request unjudged just because this machine has stalled.
+pub fn copy_patient_snippets(directory: &Path) -> Result<()> {
+    let waits =
+        [("timeout 40ms", "timeout 5s"), ("SECONDS = 0.04", "SECONDS = 5"), ("0.04s", "5s")];
+    for entry in fs::read_dir(source("shedder-user/dist/proxies"))? {
+        let entry = entry?;
+        let text = fs::read_to_string(entry.path())?;
+        let text = waits.iter().fold(text, |text, (from, to)| text.replace(from, to));
+        fs::write(directory.join(entry.file_name()), text)?;
+    }
+    Ok(())
 }
 
 /// Points a text from the manual at this repository's snippets, and at a socket in `directory`.

@@ -154,7 +154,8 @@ fn hand_over(command: &mut Command) -> Result<()> {
 
 fn lab(what: &str, tools: &[setup::Tool], arguments: &[OsString]) -> Result<()> {
     setup::tools(tools)?;
-    let with_kubernetes = arguments.iter().any(|argument| argument == "containers");
+    let with_kubernetes =
+        arguments.iter().any(|argument| argument == "containers" || argument == "calls");
     hand_over(
         as_root(build_with_lab(Profile::Release, with_kubernetes)?.join("shedder-lab"))?
             .arg(what)

@@ -1,7 +1,10 @@
 -- Asks shedder about each request. In `global`:  lua-load-per-thread /usr/share/shedder/proxies/haproxy.lua
--- In the backend, so that the frontend's access rules come first:  http-request lua.shedder 127.0.0.1:9474
+-- In the backend, so that the frontend's access rules come first:  http-request lua.shedder-ask 127.0.0.1:9474
 
-local PATIENCE_SECONDS = 0.05
+local major, minor = core.get_info().Version:match("(%d+)%.(%d+)")
+assert(tonumber(major) * 100 + tonumber(minor) >= 206, "shedder needs HAProxy 2.6 or later")
+
+local PATIENCE_SECONDS = 0.04
 
 -- What HAProxy says for itself, and what would promise shedder a body.
 ---@type table<string, boolean>
@@ -18,9 +21,9 @@ local function question(txn)
     "GET / HTTP/1.1",
     "Connection: close",
     "X-Forwarded-Method: " .. txn.sf:method(),
-    "X-Forwarded-Uri: " .. txn.sf:url(),
+    "X-Forwarded-Uri: " .. (txn:get_var("txn.shedder_uri") or txn.sf:url()),
     "X-Forwarded-For: " .. txn.sf:src(),
-    "X-Forwarded-Port: " .. txn.sf:dst_port(),
+    "X-Forwarded-Port: " .. (txn:get_var("sess.shedder_port") or txn.sf:dst_port()),
   }
   for name, values in pairs(txn.http:req_get_headers()) do
     if not NOT_PASSED[name] then
@@ -44,21 +47,44 @@ local function ask(address, text)
   return answer or ""
 end
 
+--- Hands on the tier. If the request is refused, it sets `txn.shedder_wait` to the seconds for Retry-After.
+--- A gRPC call has no error page, and is refused here.
 ---@param txn TXN
 ---@param address string
-local function shedder(txn, address)
+local function judge(txn, address)
+  if txn.f:res_cache_hit() == 1 then
+    return
+  end
   local text = question(txn)
   -- First, because a request goes on if this script fails.
   for _, name in ipairs({ "x-priority", "x_priority", "x-retry-attempt" }) do
     txn.http:req_del_header(name)
   end
-  local answer = ask(address, text)
-  local wait, tier = answer:match("\r\nRetry%-After: (%d+)"), answer:match("\r\nX%-Priority: (P%d)")
-  if wait then
-    txn:done({ status = 503, headers = { ["retry-after"] = { wait }, ["x-reason"] = { "load-shedding" } } })
-  elseif tier then
-    txn.http:req_add_header("x-priority", tier)
+  ---@type table<string, string[]>
+  local answer = {}
+  for name, value in ask(address, text):gmatch("\n([%w-]+): ([^\r]*)") do
+    answer[name:lower()] = { value }
+  end
+  if answer["grpc-status"] then
+    answer["connection"], answer["content-length"] = nil, nil
+    txn:done({ status = 200, headers = answer })
+  elseif answer["retry-after"] then
+    txn:set_var("txn.shedder_wait", answer["retry-after"][1])
+  elseif answer["x-priority"] then
+    txn.http:req_add_header("x-priority", answer["x-priority"][1])
   end
 end
 
-core.register_action("shedder", { "http-req" }, shedder, 1)
+--- The same, and refuses with an empty 503.
+---@param txn TXN
+---@param address string
+local function shed(txn, address)
+  judge(txn, address)
+  local wait = txn:get_var("txn.shedder_wait")
+  if wait then
+    txn:done({ status = 503, headers = { ["retry-after"] = { wait }, ["x-reason"] = { "load-shedding" } } })
+  end
+end
+
+core.register_action("shedder-ask", { "http-req" }, judge, 1)
+core.register_action("shedder", { "http-req" }, shed, 1)

@@ -3,6 +3,7 @@
 mod apps;
 mod asking;
 mod batch;
+mod calls;
 mod containers;
 mod daemon;
 mod figures;
@@ -56,6 +57,8 @@ enum Which {
     Containers,
     /// What it costs nginx to ask shedder about each request, beside asking a second nginx
     Asking,
+    /// gRPC through proxies and an interceptor, on a host and in a pod; and calls while the daemon is away
+    Calls,
     /// WordPress and Redmine under a crawler, beside limit_conn and HAProxy's priority queue
     Apps,
     /// WordPress and nginx under calm, bursty traffic, with reloads and a busy neighbour; a round is a minute
@@ -108,6 +111,7 @@ impl Bench {
             Which::Containers => containers::run(rounds, &self.only),
             Which::Asking => asking::run(self.rounds.unwrap_or(7)),
             Which::Servers => self.servers.run(rounds, &self.only, logs),
+            Which::Calls => calls::run(rounds, &self.only),
             Which::Apps => self.apps.run(rounds, &self.only),
             Which::Calm => apps::calm::run(self.rounds.unwrap_or(60)),
         }?;

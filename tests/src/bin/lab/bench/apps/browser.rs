@@ -61,12 +61,13 @@ impl Browser {
             Some(stream) => stream,
             None => {
                 let socket = TcpSocket::new_v4()?;
-                // Its address is all that shows its tier.
+                // Its address shows its tier, and for routes a header.
                 socket.bind((address(false, 2 + self.tier as u8), 0).into())?;
                 BufReader::new(socket.connect(site()).await?)
             }
         };
-        let request = format!("GET {path} HTTP/1.1\r\nHost: {}\r\n\r\n", site());
+        let request =
+            format!("GET {path} HTTP/1.1\r\nHost: {}\r\nX-Plan: {}\r\n\r\n", site(), self.tier);
         stream.write_all(request.as_bytes()).await?;
         let (status, mut length, mut is_kept) = (line(&mut stream).await?, None, true);
         while let Some(header) = line(&mut stream).await?.to_lowercase().split_once(": ") {

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use anyhow::Result;
-use lab::{daemon::Daemon, peers::Peer};
+use lab::{daemon::Daemon, peers::Peer, proxies::SNIPPETS, source};
 use rustix::process::Signal;
+use shedder_common::Tier;
 
 use super::app::App;
 use crate::bench::PORT;
@@ -14,6 +15,9 @@ pub enum Guard {
     Nothing,
     Shedder,
     ShedderOnRequests,
+    /// nginx asks, and tiers come from routes or from source rules.
+    AskedByRoute,
+    AskedBySource,
     /// The most pages that the crawler may have under way.
     LimitConn(u32),
     /// The most pages under way, and the milliseconds that others may wait in the queue.
@@ -26,6 +30,8 @@ impl fmt::Display for Guard {
             Self::Nothing => write!(f, "nothing"),
             Self::Shedder => write!(f, "shedder's defaults"),
             Self::ShedderOnRequests => write!(f, "shedder on requests"),
+            Self::AskedByRoute => write!(f, "nginx asks, by route"),
+            Self::AskedBySource => write!(f, "nginx asks, by source"),
             Self::LimitConn(most) => write!(f, "limit_conn {most}"),
             Self::Haproxy(most, wait) => write!(f, "HAProxy maxconn {most}, queue {wait} ms"),
         }
@@ -34,7 +40,11 @@ impl fmt::Display for Guard {
 
 impl Guard {
     pub fn is_shedder(self) -> bool {
-        matches!(self, Self::Shedder | Self::ShedderOnRequests)
+        matches!(self, Self::Shedder | Self::ShedderOnRequests) || self.is_asked()
+    }
+
+    pub fn is_asked(self) -> bool {
+        matches!(self, Self::AskedByRoute | Self::AskedBySource)
     }
 
     /// Runs `work` on an idle application behind this guard.
@@ -49,6 +59,10 @@ impl Guard {
     }
 
     fn nginx(self, app: &App) -> Result<Peer> {
+        if self.is_asked() {
+            let snippets = (SNIPPETS, source("shedder-user/dist/proxies").display().to_string());
+            return Peer::nginx(&app.pair.server, PORT, &app.file("asking.conf", &[snippets])?);
+        }
         let (port, limit) = match self {
             Self::LimitConn(most) => (PORT, format!("limit_conn crawler {most};")),
             Self::Haproxy(..) => (PORT + 1, String::new()),
@@ -65,7 +79,15 @@ impl Guard {
     }
 
     pub fn shedder(self, app: &App) -> Result<Daemon> {
-        let shed = if self == Self::ShedderOnRequests { "shed = 'requests'" } else { "" };
-        Daemon::start(&app.pair.server, &(app.file("shedder.toml", &[])? + shed), &[])
+        let route =
+            |tier| format!("[[service.route]]\nheaders.x-plan = ['{tier}']\ntier = '{tier}'\n");
+        let asked = app.file("asked.toml", &[])?;
+        let keys = match self {
+            Self::ShedderOnRequests => "shed = 'requests'".into(),
+            Self::AskedBySource => asked,
+            Self::AskedByRoute => asked + &Tier::ALL.map(route).concat(),
+            _ => String::new(),
+        };
+        Daemon::start(&app.pair.server, &(app.file("shedder.toml", &[])? + &keys), &[])
     }
 }

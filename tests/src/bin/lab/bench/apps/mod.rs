@@ -9,7 +9,9 @@ mod traffic;
 
 use anyhow::{Result, ensure};
 use app::{App, Recipe};
-use guard::Guard::{self, Haproxy, LimitConn, Nothing, Shedder, ShedderOnRequests};
+use guard::Guard::{
+    self, AskedByRoute, AskedBySource, Haproxy, LimitConn, Nothing, Shedder, ShedderOnRequests,
+};
 use lab::{load::raise_descriptor_limit, millis, secs};
 use outcome::{COLUMNS, Outcome};
 use traffic::{Crawler, ONSET, Traffic};
@@ -58,7 +60,9 @@ impl Apps {
 
     /// Those whose name has any of the parts of `only` between bars.
     fn rows(&self, recipe: &Recipe, only: &str) -> Vec<(Crawler, Guard)> {
-        let usual = [&[Nothing, Shedder, ShedderOnRequests][..], &recipe.tuned].concat();
+        let asked =
+            if recipe.name == "wordpress" { &[AskedByRoute, AskedBySource][..] } else { &[] };
+        let usual = [&[Nothing, Shedder, ShedderOnRequests], asked, &recipe.tuned].concat();
         let guards = if self.tune { &CANDIDATES[..] } else { &usual };
         let rows = CRAWLERS.iter().flat_map(|&crawler| guards.iter().map(move |&it| (crawler, it)));
         // That crawler makes one request on each connection, so the row would repeat the one before.
@@ -78,7 +82,11 @@ impl Apps {
             let traffic = Traffic { capacity: usual, crawler, calm, overload, seed };
             let outcome = guard.around(&mut app, |app| {
                 let steal = Steal::start()?;
-                Ok(Outcome::new(&traffic.run(app)?, overload, capacity, steal.percent()?))
+                let (records, own) = std::thread::scope(|scope| {
+                    let own = guard.is_asked().then(|| scope.spawn(|| traffic.own_answers(app)));
+                    (traffic.run(app), own.map_or(Ok(f64::NAN), |it| it.join().expect("no panic")))
+                });
+                Ok(Outcome::new(&records?, overload, capacity, [own?, steal.percent()?]))
             })?;
             eprintln!("{}: {outcome}", name(recipe, row));
             Ok(outcome)

@@ -9,7 +9,7 @@ use super::traffic::{DEADLINE, ONSET};
 use crate::bench::Figures;
 
 /// Each figure's heading, and whether more of it is better.
-pub const COLUMNS: [(&str, bool); 9] = [
+pub const COLUMNS: [(&str, bool); 10] = [
     ("P0 visits", true),
     ("P0 %", true),
     ("P1 %", true),
@@ -18,6 +18,7 @@ pub const COLUMNS: [(&str, bool); 9] = [
     ("P0 median ms", false),
     ("P0 slowest ms", false),
     ("goodput %", true),
+    ("P3's files and cache hits %", true),
     ("steal %", false),
 ];
 
@@ -25,7 +26,12 @@ pub struct Outcome([f64; COLUMNS.len()]);
 
 impl Outcome {
     /// The second half of the overload counts as settled.
-    pub fn new(records: &Records, overload: Duration, capacity: f64, steal: f64) -> Self {
+    pub fn new(
+        records: &Records,
+        overload: Duration,
+        capacity: f64,
+        [own, steal]: [f64; 2],
+    ) -> Self {
         let (window, end) = (ONSET..ONSET + overload, ONSET + overload);
         let [whole, settled] = [ONSET, end - overload / 2].map(|from| records.by_tier(from..end));
         // A visit that failed is slower than any, or else losing the slow ones would look fast.
@@ -45,6 +51,7 @@ impl Outcome {
             if p0.0.is_empty() { f64::NAN } else { p0.median() },
             p0.0.last().copied().unwrap_or(f64::NAN),
             100.0 * in_time as f64 / (capacity * overload.as_secs_f64()),
+            own,
             steal,
         ])
     }

@@ -11,7 +11,7 @@ use lab::{
 use shedder_common::Tier;
 use tokio::{
     task::{JoinSet, spawn_local},
-    time::{Instant, sleep, sleep_until, timeout_at},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
 use super::{
@@ -83,6 +83,24 @@ impl Traffic {
             visits.join_all().await;
             sleep_until(scene.start + ONSET + self.overload).await;
             Records(scene.ended.take())
+        })
+    }
+
+    /// The percentage served of P3's requests that nginx answers by itself, during the overload.
+    pub fn own_answers(&self, app: &App) -> Result<f64> {
+        const PATHS: [&str; 2] = ["/?cached=1", "/file"];
+        browse(&app.pair.client, async || {
+            let is_served = async |path| {
+                matches!(timeout(DEADLINE, Browser::new(Tier::P3).get(path)).await, Ok(Ok(_)))
+            };
+            let (onset, mut served) = (Instant::now() + self.calm, 0);
+            is_served(PATHS[0]).await;
+            let count = 10 * self.overload.as_secs() as u32;
+            for (step, path) in (0..count).zip(PATHS.into_iter().cycle()) {
+                sleep_until(onset + step * millis(100)).await;
+                served += u32::from(is_served(path).await);
+            }
+            100.0 * f64::from(served) / f64::from(count)
         })
     }
 }
