@@ -78,7 +78,8 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
         for (table, tcp) in tables.iter_mut().zip([false, true]) {
             ports::fill(
                 table,
-                (&in_zone, |it| &it.ports),
+                &in_zone,
+                |it| &it.ports,
                 tcp,
                 (config.default_tier, ids),
                 &mut forest,
@@ -89,7 +90,8 @@ pub fn compile(config: &Config, ids: &Ids) -> Result<Compiled, ConfigError> {
     let table = &mut rules.observed_inside;
     ports::fill(
         table,
-        (&replicas, |it| &it.observe_ports),
+        &replicas,
+        |it| &it.observe_ports,
         true,
         (config.default_tier, ids),
         &mut forest,

@@ -17,7 +17,8 @@ fn probed_ports(service: &Service) -> &[u16] {
 /// Where several services have a destination, the first gets it.
 pub(super) fn fill(
     table: &mut [Link; 1 << 16],
-    (services, specs_of): (&[&Service], fn(&Service) -> &[PortSpec]),
+    services: &[&Service],
+    specs_of: fn(&Service) -> &[PortSpec],
     tcp: bool,
     (default_tier, ids): (Tier, &Ids),
     forest: &mut Forest,
