@@ -3,10 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 /// The version of the pinned layouts.
-pub const LAYOUT_VERSION: u32 = 1;
-
-/// The services whose counters are in that layout. The others' are in a map that is not pinned.
-pub const PINNED_SERVICES: usize = 64;
+pub const LAYOUT_VERSION: u32 = 2;
 
 /// Connection attempts in one effective tier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

@@ -207,7 +207,7 @@ fn unknown_pinned_layouts_are_replaced_and_a_failed_upgrade_changes_nothing() ->
 
     // A layout from a later release, then one whose maps are not what their names say.
     let layout = |name: &str| format!("{}/{name}", flags[1]);
-    for (from, to) in [("layout-1", "layout-99"), ("layout-1/UNPARSED", "layout-1/COUNTERS")] {
+    for (from, to) in [("layout-2", "layout-99"), ("layout-2/UNPARSED", "layout-2/COUNTERS")] {
         rig.connect(Tier::P1)?;
         rig.daemon.process.stop(Signal::TERM)?;
         fs::rename(layout(from), layout(to))?;

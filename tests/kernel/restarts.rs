@@ -176,7 +176,7 @@ fn another_name_or_other_ports_begin_with_an_open_gate() -> Result<()> {
 fn pins_with_no_memories_or_unknown_ones_open_whole() -> Result<()> {
     let mut it = Overloaded::new("no-memories")?;
     let (link, memories) =
-        (wire::pinned_link_id(&it.pins)?, format!("{}/layout-1/MEMORIES", it.pins));
+        (wire::pinned_link_id(&it.pins)?, format!("{}/layout-2/MEMORIES", it.pins));
     for (is_unknown, admitted) in [(false, 1), (true, 2)] {
         it.rig.connect(Tier::P0)?;
         it.rig.daemon.process.stop(Signal::TERM)?;

@@ -9,11 +9,15 @@ use lab::{
     host::{Pair, output},
     source,
 };
+use rustix::process::Signal;
 use shedder_common::Tier;
 
 use crate::rig::{PORT, Rig, assert_has, manual};
 
-crate::tests![the_first_releases_configurations_pause_file_and_pins_open_whole];
+crate::tests![
+    the_first_releases_configurations_pause_file_and_pins_open_whole,
+    the_last_of_256_services_keeps_its_counters
+];
 
 const PINS: &str = "/sys/fs/bpf/first-release";
 
@@ -55,7 +59,11 @@ fn the_first_releases_configurations_pause_file_and_pins_open_whole() -> Result<
     let daemon =
         Daemon::launch(&mut files.run(pair.server.command(shedder()), &["--pin", PINS])?, files)?;
 
-    let rig = Rig { daemon, pair };
+    let mut rig = Rig { daemon, pair };
+    // The second daemon opens what the first has migrated.
+    rig.daemon.process.stop(Signal::TERM)?;
+    assert!(!fs::exists(format!("{PINS}/layout-1"))?);
+    rig.daemon.restart(&rig.pair.server, &["--pin", PINS])?;
     let _listener = rig.listen(PORT)?;
     rig.daemon.keep(Tier::P0)?;
     rig.connect(Tier::P3)?;
@@ -73,5 +81,18 @@ fn the_first_releases_configurations_pause_file_and_pins_open_whole() -> Result<
     );
     assert_eq!(status.groups[0].tiers[0].claimed, 100 + 101 + 102 + 103);
     assert!(until.starts_with("2099-01-02T03:04:0"), "{until}");
+    Ok(())
+}
+
+fn the_last_of_256_services_keeps_its_counters() -> Result<()> {
+    let service =
+        |number| format!("[[service]]\nname = 's{number:03}'\nports = [{}]\n", PORT - 255 + number);
+    let flags = ["--pin", "/sys/fs/bpf/many"];
+    let mut rig = Rig::new(&(0..256).map(service).collect::<String>(), &flags)?;
+    let _listener = rig.listen(PORT)?;
+    rig.connect(Tier::P2)?;
+    rig.daemon.process.stop(Signal::TERM)?;
+    rig.daemon.restart(&rig.pair.server, &flags)?;
+    assert_eq!(rig.daemon.status()?.services[255].tiers[2].admitted, 1);
     Ok(())
 }

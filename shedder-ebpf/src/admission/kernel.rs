@@ -15,7 +15,7 @@ use aya_log_ebpf::{
 use shedder_common::{
     Tier, bucket,
     connection::Slot,
-    counters::{GroupCounters, PINNED_SERVICES, ServiceCounters, TurnCounters},
+    counters::{GroupCounters, ServiceCounters, TurnCounters},
     fair,
     flow::Trace,
     gate::Gate,
@@ -156,11 +156,7 @@ impl<P: Place> Maps for Kernel<P> {
 
     #[inline(always)]
     fn count(&self, service: ServiceId, update: impl FnOnce(&mut ServiceCounters)) {
-        let counters = match service.index().checked_sub(PINNED_SERVICES) {
-            None => maps::COUNTERS.get_ptr_mut(service.index() as u32),
-            Some(more) => maps::MORE_COUNTERS.get_ptr_mut(more as u32),
-        };
-        with_mut(counters, update);
+        with_mut(maps::COUNTERS.get_ptr_mut(service.index() as u32), update);
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use aya_ebpf::{
 use shedder_common::{
     MAX_GROUPS, MAX_SERVICES,
     connection::{CONNECTION_SLOTS, Slot},
-    counters::{GroupCounters, PINNED_SERVICES, ServiceCounters, TurnCounters},
+    counters::{GroupCounters, ServiceCounters, TurnCounters},
     fair::USAGE_SLOTS,
     flow::Trace,
     gate::{Gate, is_leased},
@@ -84,10 +84,7 @@ pub static WATCHES: Global<[Word; WATCH_SLOTS]> = Global::zeroed();
 #[btf_map]
 pub static KEEP_TIER: PerCpuArray<Gate, MAX_SERVICES> = PerCpuArray::new();
 #[btf_map]
-pub static COUNTERS: PerCpuArray<ServiceCounters, PINNED_SERVICES> = PerCpuArray::new();
-#[btf_map]
-pub static MORE_COUNTERS: PerCpuArray<ServiceCounters, { MAX_SERVICES - PINNED_SERVICES }> =
-    PerCpuArray::new();
+pub static COUNTERS: PerCpuArray<ServiceCounters, MAX_SERVICES> = PerCpuArray::new();
 #[btf_map]
 pub static GROUP_COUNTERS: PerCpuArray<GroupCounters, MAX_GROUPS> = PerCpuArray::new();
 #[btf_map]

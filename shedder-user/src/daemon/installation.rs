@@ -46,8 +46,7 @@ impl Installation {
         links.commit(change);
         if let Some(pins) = &mut pins {
             pins.keep_links(links.attached())?;
-            pins.keep_counters(counters)?;
-            pins.record(&plan.ids)?;
+            pins.keep_counters(counters, &plan.ids)?;
         }
         Ok(Self { program, links, timed: TimedLinks::new(timing), pins, reflection })
     }

@@ -6,7 +6,7 @@ use aya::maps::{MapInfo, MapType};
 use bytemuck::{Pod, Zeroable};
 use shedder_common::{
     MAX_GROUPS, MAX_SERVICES,
-    counters::{GroupCounters, PINNED_SERVICES, ServiceCounters, TurnCounters},
+    counters::{GroupCounters, ServiceCounters, TurnCounters},
 };
 
 use crate::engine::Memory;
@@ -23,14 +23,12 @@ const fn counters<T>(name: &'static str, entries: usize) -> Layout {
     Layout { name, kind: MapType::PerCpuArray, value_size: size_of::<T>(), entries }
 }
 
-pub(super) const COUNTER_MAPS: [Layout; 3] = [
-    counters::<ServiceCounters>("COUNTERS", PINNED_SERVICES),
+pub(super) const COUNTER_MAPS: [Layout; 4] = [
+    counters::<ServiceCounters>("COUNTERS", MAX_SERVICES),
     counters::<GroupCounters>("GROUP_COUNTERS", MAX_GROUPS),
     counters::<u64>("UNPARSED", 1),
+    counters::<TurnCounters>("TURN_COUNTERS", MAX_SERVICES),
 ];
-
-/// A layout is whole without it.
-pub(super) const TURN_COUNTERS: Layout = counters::<TurnCounters>("TURN_COUNTERS", MAX_SERVICES);
 
 /// A name padded with zeroes. Services come first, then groups.
 pub(super) type Name = [u8; 128];
@@ -38,7 +36,7 @@ pub(super) const NAMES: Layout = Layout {
     name: "NAMES",
     kind: MapType::Array,
     value_size: size_of::<Name>(),
-    entries: PINNED_SERVICES + MAX_GROUPS,
+    entries: MAX_SERVICES + MAX_GROUPS,
 };
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -55,6 +53,22 @@ pub(super) const MEMORIES: Layout = Layout {
     value_size: size_of::<Remembered>(),
     entries: MAX_SERVICES,
 };
+
+/// Layout 1 had room for this many services, and may lack the counters of turns.
+const FIRST_SERVICES: usize = 64;
+
+/// Whether the directory has all of this version's maps.
+pub(super) fn is_whole(directory: &Path, version: u32) -> bool {
+    let [services, groups, unparsed, turns] = COUNTER_MAPS;
+    let needed = match version {
+        1 => vec![
+            Layout { entries: FIRST_SERVICES, ..services },
+            Layout { entries: FIRST_SERVICES + MAX_GROUPS, ..NAMES },
+        ],
+        _ => vec![services, NAMES, turns],
+    };
+    needed.iter().chain(&[groups, unparsed]).all(|layout| layout.is_pinned_in(directory))
+}
 
 impl Layout {
     pub fn is_pinned_in(&self, directory: &Path) -> bool {

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use aya::{
     Ebpf,
-    maps::{IterableMap, MapData, PerCpuArray, PerCpuValues},
+    maps::{IterableMap, Map, MapData, PerCpuArray, PerCpuValues},
 };
 use bytemuck::Pod;
 use shedder_common::counters::zip_words;
@@ -43,6 +43,22 @@ impl<T: Pod> PerCpu<T> {
     pub fn set_all(&self, index: usize, value: T) -> Result<()> {
         let values = PerCpuValues::try_from(vec![Plain(value); self.cpus])?;
         Ok(self.map().set(index as u32, values, 0)?)
+    }
+
+    /// Adds a pinned map of the same values. What the program counts in the same microsecond is lost.
+    pub fn add_pinned(&self, path: &Path) -> Result<()> {
+        let pinned: PerCpuArray<_, Plain<T>> =
+            Map::PerCpuArray(MapData::from_pin(path)?).try_into()?;
+        for (theirs, index) in pinned.iter().zip(0..) {
+            let (theirs, mut map) = (theirs?, self.map());
+            let ours = map.get(&index, 0)?;
+            let sums = ours
+                .iter()
+                .zip(theirs.iter())
+                .map(|(a, b)| Plain(zip_words(a.0, &b.0, u64::wrapping_add)));
+            map.set(index, PerCpuValues::try_from(sums.collect::<Vec<_>>())?, 0)?;
+        }
+        Ok(())
     }
 
     pub fn pin(&self, path: &Path) -> Result<()> {

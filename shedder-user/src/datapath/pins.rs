@@ -7,17 +7,18 @@
 
 use std::{
     fs,
+    os::fd::AsFd,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{Array, IterableMap, Map, MapData};
-use shedder_common::counters::{LAYOUT_VERSION, PINNED_SERVICES};
+use shedder_common::{MAX_GROUPS, MAX_SERVICES, counters::LAYOUT_VERSION};
 
 use super::{
     Counters, Memories,
     attachment::Attachment,
-    layout::{COUNTER_MAPS, NAMES, Name, TURN_COUNTERS},
+    layout::{self, COUNTER_MAPS, Layout, NAMES, Name},
     link::Link,
     sys,
 };
@@ -36,7 +37,8 @@ pub fn is_on_bpffs(path: &Path) -> bool {
 /// A pin directory, locked against other daemons.
 pub struct Pins {
     directory: PathBuf,
-    /// The names of the slots, if the pinned maps are in the layout of this release.
+    /// The layout that the pinned maps are in, if this release knows it, and the names of their slots.
+    version: u32,
     names: Option<Array<MapData, Name>>,
     _lock: fs::File,
 }
@@ -56,16 +58,20 @@ impl Pins {
         if lock.try_lock().is_err() {
             bail!("a running daemon is using {shown}; stop it first");
         }
-        let mut pins = Self { directory: directory.into(), names: None, _lock: lock };
-        let current = pins.layout_directory();
-        if COUNTER_MAPS.iter().chain([&NAMES]).all(|layout| layout.is_pinned_in(&current)) {
-            pins.names = Some(Map::Array(MapData::from_pin(current.join(NAMES.name))?).try_into()?);
+        let mut pins = Self { directory: directory.into(), version: 0, names: None, _lock: lock };
+        for version in (1..=LAYOUT_VERSION).rev() {
+            pins.version = version;
+            if layout::is_whole(&pins.layout_directory(), version) {
+                let names = MapData::from_pin(pins.layout_directory().join(NAMES.name))?;
+                pins.names = Some(Map::Array(names).try_into()?);
+                break;
+            }
         }
         Ok(pins)
     }
 
     fn layout_directory(&self) -> PathBuf {
-        self.directory.join(format!("{LAYOUT_PREFIX}{LAYOUT_VERSION}"))
+        self.directory.join(format!("{LAYOUT_PREFIX}{}", self.version))
     }
 
     fn entries(&self, prefix: &str) -> Result<Vec<PathBuf>> {
@@ -81,17 +87,19 @@ impl Pins {
 
     /// The pinned counters that this release can count on in.
     pub fn reusable_maps(&self) -> Vec<(&'static str, PathBuf)> {
-        let turns = Some(&TURN_COUNTERS).filter(|it| it.is_pinned_in(&self.layout_directory()));
-        let reusable = COUNTER_MAPS.iter().chain(turns).filter(|_| self.names.is_some());
+        let is_reusable =
+            |it: &&Layout| self.names.is_some() && it.is_pinned_in(&self.layout_directory());
+        let reusable = COUNTER_MAPS.iter().filter(is_reusable);
         reusable.map(|layout| (layout.name, self.layout_directory().join(layout.name))).collect()
     }
 
     /// Whose counters the reusable maps hold.
     pub fn ids(&self) -> Result<Ids> {
         let mut ids = Ids::default();
-        for (slot, name) in self.names.iter().flat_map(Array::iter).enumerate() {
+        let Some(names) = &self.names else { return Ok(ids) };
+        for (slot, name) in names.iter().enumerate() {
             let name = String::from_utf8_lossy(&name?).trim_end_matches('\0').to_owned();
-            match slot.checked_sub(PINNED_SERVICES) {
+            match slot.checked_sub(names.len() as usize - MAX_GROUPS) {
                 _ if name.is_empty() => None,
                 None => ids.services.insert(name, slot),
                 Some(slot) => ids.groups.insert(name, slot),
@@ -111,37 +119,39 @@ impl Pins {
     }
 
     /// Pins the counters in place of any in another layout. Call it once the program is attached.
-    pub fn keep_counters(&mut self, counters: &Counters) -> Result<()> {
+    pub fn keep_counters(&mut self, counters: &Counters, ids: &Ids) -> Result<()> {
+        let known = self.names.is_some().then(|| self.layout_directory());
+        for stale in
+            self.entries(LAYOUT_PREFIX)?.into_iter().filter(|it| Some(it) != known.as_ref())
+        {
+            log::warn!(
+                "{} is in a layout that this release does not know; counters start from zero",
+                stale.display()
+            );
+            fs::remove_dir_all(stale)?;
+        }
+        if known.is_some() && self.version == LAYOUT_VERSION {
+            return self.record(ids);
+        }
+        known.iter().try_for_each(|earlier| counters.migrate(earlier))?;
+        self.version = LAYOUT_VERSION;
         let current = self.layout_directory();
-        for stale in self.entries(LAYOUT_PREFIX)? {
-            if self.names.is_none() || stale != current {
-                log::warn!(
-                    "{} is in a layout that this release does not know; counters start from zero",
-                    stale.display()
-                );
-                fs::remove_dir_all(stale)?;
-            }
-        }
-        if self.names.is_none() {
-            fs::create_dir(&current)?;
-            counters.pin_in(&current)?;
-            let names = Array::create(NAMES.entries as u32, 0)?;
-            sys::pin(IterableMap::<u32, Name>::map(&names).fd(), &current.join(NAMES.name))?;
-            self.names = Some(names);
-        }
-        if !current.join(TURN_COUNTERS.name).exists() {
-            counters.pin_turns_in(&current)?;
-        }
-        Ok(())
+        fs::create_dir(&current)?;
+        counters.pin_in(&current)?;
+        let names = Array::create(NAMES.entries as u32, 0)?;
+        let unpinned = IterableMap::<u32, Name>::map(&names).fd().as_fd().try_clone_to_owned()?;
+        self.names = Some(names);
+        self.record(ids)?;
+        // The layout is whole with this, so a crash before it leaves the earlier one in force.
+        sys::pin(unpinned, &current.join(NAMES.name))?;
+        Ok(known.iter().try_for_each(fs::remove_dir_all)?)
     }
 
     pub fn record(&mut self, ids: &Ids) -> Result<()> {
         let mut slots = vec![[0; size_of::<Name>()]; NAMES.entries];
-        let groups = ids.groups.iter().map(|(name, slot)| (name, PINNED_SERVICES + slot));
+        let groups = ids.groups.iter().map(|(name, slot)| (name, MAX_SERVICES + slot));
         // A replica's name may be too long. It starts afresh anyway.
-        let fits = |(name, slot): &(&String, usize)| {
-            *slot < PINNED_SERVICES && name.len() <= size_of::<Name>()
-        };
+        let fits = |(name, _): &(&String, usize)| name.len() <= size_of::<Name>();
         for (name, slot) in
             ids.services.iter().map(|(name, slot)| (name, *slot)).filter(fits).chain(groups)
         {
