@@ -57,6 +57,11 @@ impl<R: Read> Input<R> {
     }
 }
 
+/// Some writers give a snap length of zero, or keep more than theirs. So it judges only a record that ends early.
+fn snap_limit(snap_len: usize) -> usize {
+    if snap_len == 0 { MAX_RECORD_BYTES } else { snap_len }
+}
+
 fn unsupported(link: u16) -> String {
     format!(
         "link type {link} is not supported; capture on an Ethernet interface, or with `tcpdump -i any`"
@@ -88,6 +93,7 @@ fn read_pcap(
     // The upper bits describe a frame check sequence.
     let link = input.number(20, 4) as u16;
     link_header(link).with_context(|| unsupported(link))?;
+    let snap_len = snap_limit(input.number(16, 4));
     loop {
         input.bytes.clear();
         if !input.fill(16)? {
@@ -96,7 +102,7 @@ fn read_pcap(
         let [seconds, ticks, len, wire_len] = [0, 4, 8, 12].map(|at| input.number(at, 4));
         input.ensure_sound(len <= MAX_RECORD_BYTES, len)?;
         if !input.fill(16 + len)? {
-            input.ensure_sound(len <= wire_len, len)?;
+            input.ensure_sound(len <= wire_len.min(snap_len), len)?;
             return Ok(Ending { is_cut_off: true, foreign_frames: 0 });
         }
         let time = Duration::from_secs(seconds as u64) + tick * ticks as u32;
@@ -105,8 +111,14 @@ fn read_pcap(
     }
 }
 
-/// An interface description's link type, and the ticks of its clock in a second.
-fn interface(input: &Input<impl Read>) -> (u16, u128) {
+struct Interface {
+    link: u16,
+    snap_len: usize,
+    /// The ticks of its clock.
+    per_second: u128,
+}
+
+fn interface(input: &Input<impl Read>) -> Interface {
     const RESOLUTION: usize = 9;
     let after = |at: &usize| Some(at + 4 + input.number(at + 2, 2).next_multiple_of(4));
     let mut options =
@@ -114,7 +126,8 @@ fn interface(input: &Input<impl Read>) -> (u16, u128) {
     let power =
         options.find(|at| input.number(*at, 2) == RESOLUTION).map_or(6, |at| input.bytes[at + 4]);
     let base: u128 = if power & 0x80 == 0 { 10 } else { 2 };
-    (input.number(8, 2) as u16, base.saturating_pow(u32::from(power & 0x7f)))
+    let per_second = base.saturating_pow(u32::from(power & 0x7f));
+    Interface { link: input.number(8, 2) as u16, snap_len: input.number(12, 4), per_second }
 }
 
 fn read_pcapng(
@@ -135,10 +148,10 @@ fn read_pcapng(
         input.ensure_sound((12..=MAX_RECORD_BYTES).contains(&len) && len % 4 == 0, len)?;
         if !input.fill(len)? {
             let has_own_len = kind == PACKET && input.bytes.len() >= 24;
-            input.ensure_sound(
-                !has_own_len || len <= input.number(20, 4) + USUAL_OPTION_BYTES,
-                len,
-            )?;
+            let snap_len =
+                interfaces.get(input.number(8, 4)).map_or(0, |it: &Interface| it.snap_len);
+            let most = input.number(20, 4).min(snap_limit(snap_len)) + USUAL_OPTION_BYTES;
+            input.ensure_sound(!has_own_len || len <= most, len)?;
             break;
         }
         input.ensure_sound(input.number(len - 4, 4) == len, len)?;
@@ -157,7 +170,7 @@ fn read_pcapng(
             .extend((kind == INTERFACE && interfaces.len() < 1 << 16).then(|| interface(&input)));
         if let Some((index, ticks, data, wire_len)) = packet {
             input.ensure_sound(data.start <= data.end && data.end <= len - 4, data.len())?;
-            let &(link, per_second) =
+            let &Interface { link, per_second, .. } =
                 interfaces.get(index).context("a packet names an interface that the file lacks")?;
             if link_header(link).is_none() {
                 (foreign, ending.foreign_frames) = (Some(link), ending.foreign_frames + 1);
@@ -210,6 +223,18 @@ mod tests {
             assert!(
                 outcome(&file(len))
                     .is_err_and(|error| error.contains("frame 2 has a corrupt length"))
+            );
+        }
+    }
+
+    #[test]
+    fn a_record_that_ends_early_and_claims_more_than_the_snap_length_is_corrupt() {
+        const LEN: u32 = 3 << 20;
+        let pcap = words(&[0xa1b2_c3d4, 0x4_0002, 0, 0, 65535, 1, 0, 1, LEN, LEN, 0]);
+        let head = [block(0x0a0d_0d0a, &[0x1a2b_3c4d, 1, !0, !0]), block(1, &[1, 65535])].concat();
+        for file in [pcap, [head, words(&[6, LEN + 32, 0, 0, 7, LEN, LEN, 0])].concat()] {
+            assert!(
+                outcome(&file).is_err_and(|error| error.contains("frame 1 has a corrupt length"))
             );
         }
     }
