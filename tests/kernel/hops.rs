@@ -23,6 +23,7 @@ use crate::rig::{PORT, Rig, at, documented, manual, need};
 
 crate::tests![
     a_server_reads_the_effective_tier_with_and_without_syn_cookies,
+    a_dry_run_changes_no_packet_and_no_setting,
     the_database_sheds_the_work_that_began_as_p3,
     documented_gateways_map_paths_to_tiers,
 ];
@@ -55,6 +56,18 @@ fn a_server_reads_the_effective_tier_with_and_without_syn_cookies() -> Result<()
     assert_eq!(socket::tier(&listener.accept()?.0)?, Some(Tier::P2), "a retransmission");
     rig.daemon.process.stop(Signal::TERM)?;
     assert_eq!(rig.pair.server.sh("cat /proc/sys/net/ipv4/tcp_reflect_tos")?, "0\n");
+    Ok(())
+}
+
+fn a_dry_run_changes_no_packet_and_no_setting() -> Result<()> {
+    let rig = Rig::new(&manual("inherit = true"), &["--dry-run"])?;
+    assert_eq!(rig.pair.server.sh("cat /proc/sys/net/ipv4/tcp_reflect_tos")?, "0\n");
+    // So that an accepted socket shows the mark that its SYN had.
+    rig.pair.server.sysctl("ipv4/tcp_reflect_tos", "1")?;
+    let listener = rig.listen(PORT)?;
+    let _client =
+        wire::connect(&rig.pair.client, at(false, PORT), Some(address(false, 3)), Some(Tier::P0))?;
+    assert_eq!(socket::tier(&listener.accept()?.0)?, Some(Tier::P0), "inheriting would make it P2");
     Ok(())
 }
 

@@ -188,7 +188,7 @@ pub(super) fn service(file: file::Service, flags: &Source) -> Result<Service, Pr
         combine,
         evict: file.evict.iter().map(|tier| tier.get_ref().0).collect(),
         scrapes: file.signals.scrapes()?,
-        inherit: file.inherit,
+        inherit: file.inherit && !(flags.dry_run || file.dry_run),
         signals: file.signals.check(wants_slowdown)?,
         rules: file.rule.into_iter().map(rule).collect::<Result<_, Problem>>()?,
         decide: decide::check(file.decide, file.route)?,
