@@ -8,6 +8,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.service }}{{ with $labels.replica }} [{{ . }}]{{ end }} has been shedding for 15 minutes; it needs capacity or less load."
+      - alert: ShedderOverCapacity
+        expr: avg by (service) (shedder_load) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.service }} has been asked for {{ $value | humanizePercentage }} of its capacity for 10 minutes; add replicas."
       - alert: ShedderP1Shed
         expr: rate(shedder_shed_total{tier="P1"}[2m]) > 0 or rate(shedder_requests_shed_total{tier="P1"}[2m]) > 0
         for: 3m

@@ -26,9 +26,16 @@ impl Histogram {
         Self { counts, seconds: self.seconds + times * other.seconds }
     }
 
-    /// The bucket that this share of the responses is within, like `≤50ms`.
-    pub fn show(&self, share: f64) -> Option<String> {
-        let total = Some(self.counts.iter().sum::<f64>()).filter(|total| *total >= 1.0)?;
+    pub fn total(&self) -> f64 {
+        self.counts.iter().sum()
+    }
+
+    /// The bucket that this share of the requests is within, like `≤50ms`, if more went `unanswered`.
+    pub fn show(&self, share: f64, unanswered: f64) -> Option<String> {
+        let total = Some(self.total() + unanswered).filter(|total| *total >= 1.0)?;
+        if self.total() < share * total {
+            return Some("unanswered".into());
+        }
         let within = (0..BOUNDS.len())
             .find(|last| self.counts[..=*last].iter().sum::<f64>() >= share * total);
         Some(match within.map(|at| BOUNDS[at]) {
@@ -46,13 +53,17 @@ mod tests {
     #[test]
     fn a_bound_is_in_its_own_bucket_and_weights_count() {
         let mut histogram = Histogram::default();
-        assert_eq!(histogram.show(0.5), None);
+        assert_eq!(histogram.show(0.5, 0.0), None);
         [(0.05, 90.0), (0.051, 9.0), (11.0, 1.0)]
             .into_iter()
             .for_each(|(seconds, weight)| histogram.add(seconds, weight));
         assert_eq!(
-            [0.5, 0.95, 0.999].map(|share| histogram.show(share).unwrap()),
+            [0.5, 0.95, 0.999].map(|share| histogram.show(share, 0.0).unwrap()),
             ["≤50ms", "≤100ms", ">10s"]
+        );
+        assert_eq!(
+            [0.5, 0.99].map(|share| histogram.show(share, 2.0).unwrap()),
+            ["≤50ms", "unanswered"]
         );
     }
 }

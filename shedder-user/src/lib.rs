@@ -13,6 +13,7 @@ pub mod discovery;
 pub mod engine;
 pub mod explain;
 pub mod histogram;
+pub mod incidents;
 mod kubernetes;
 mod logging;
 pub mod observe;

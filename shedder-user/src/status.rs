@@ -10,8 +10,6 @@ use crate::{
     histogram::Histogram,
 };
 
-pub const INCIDENTS_KEPT: usize = 100;
-
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
@@ -54,6 +52,8 @@ pub struct InterfaceStatus {
 #[serde(default)]
 pub struct ServiceStatus {
     pub name: String,
+    /// What is happening, why, and what to do, in a sentence or two.
+    pub summary: String,
     pub ports: Vec<String>,
     pub law: String,
     /// `auto`, `connections` or `requests`.
@@ -84,11 +84,17 @@ pub struct ServiceStatus {
     pub headroom: Option<f64>,
     pub measured_capacity: Option<f64>,
     pub headroom_age_seconds: Option<f64>,
+    /// The work asked for, refused or not, over capacity, and whether it may be higher than that.
+    pub load: Option<f64>,
+    pub load_is_bound: bool,
     /// Whether shedding is not lowering the pressure, or was stopped for that.
     pub unhelpful: bool,
     pub p0_overload: bool,
     /// Why no signal could show an overload of the traffic that is arriving.
     pub blind: Option<String>,
+    /// For a replica that is a pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Pod>,
     /// Where the signals are read.
     pub scope: Option<String>,
     pub signals: Vec<SignalStatus>,
@@ -99,6 +105,8 @@ pub struct ServiceStatus {
     /// An estimate, from the sample.
     #[serde(default)]
     pub untimed_requests: u64,
+    /// Likewise, the requests whose client left, or whose server closed, before any answer.
+    pub unanswered: u64,
     pub marks: Marks,
     pub replies: Replies,
     pub most_shed: Vec<ShedSource>,
@@ -111,6 +119,12 @@ pub struct ServiceStatus {
     /// their sums, and the state of the one that is worst off.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replicas: Option<Vec<ServiceStatus>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
 }
 
 /// Where a proxy asks about each request.
@@ -174,12 +188,15 @@ impl ServiceStatus {
         self.shed != Shed::Connections.to_string()
     }
 
-    pub fn responses(&self) -> [Histogram; 4] {
-        std::array::from_fn(|tier| self.tiers.get(tier).map(|it| it.responses).unwrap_or_default())
+    /// Each tier's response times, and its unanswered requests.
+    pub fn responses(&self) -> [(Histogram, f64); 4] {
+        let of = |tier: &TierStatus| (tier.responses, tier.unanswered as f64);
+        std::array::from_fn(|tier| self.tiers.get(tier).map(of).unwrap_or_default())
     }
 
     pub fn state(&self) -> String {
-        crate::text::stance(self.shedding, self.dry_run, self.keep_tier)
+        let is_metered = self.admit_rate.is_some() && self.decided_by == "law";
+        crate::text::stance(self.shedding, self.dry_run, self.keep_tier, is_metered)
     }
 }
 
@@ -238,6 +255,8 @@ pub struct TierStatus {
     /// From request to first response byte.
     #[serde(default)]
     pub responses: Histogram,
+    #[serde(default)]
+    pub unanswered: u64,
 }
 
 impl TierStatus {
@@ -255,6 +274,7 @@ impl TierStatus {
             requests_admitted: 0,
             requests_would_shed: 0,
             responses: Histogram::default(),
+            unanswered: 0,
         }
     }
 
@@ -319,34 +339,6 @@ pub struct GroupTierStatus {
     pub quota: Option<String>,
     /// What the group claimed of late over its quota: above 1, it is being demoted.
     pub quota_use: Option<f64>,
-}
-
-/// An episode of shedding.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Incident {
-    pub service: String,
-    pub replica: Option<String>,
-    pub start: String,
-    pub seconds: f64,
-    pub ongoing: bool,
-    /// If so, `refused` is what would have been.
-    pub dry_run: bool,
-    /// Both as they were at its start. An override has no rule.
-    pub rule: Option<String>,
-    pub cause: String,
-    pub lowest_keep_tier: u8,
-    /// `connections` or `requests`. The rates are of those, a second.
-    pub unit: String,
-    pub peak_offered: f64,
-    pub capacity: Option<f64>,
-    pub tiers: Vec<IncidentTier>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct IncidentTier {
-    pub tier: Tier,
-    pub served: u64,
-    pub refused: u64,
 }
 
 pub fn timestamp(time: std::time::SystemTime) -> String {

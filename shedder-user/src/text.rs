@@ -40,13 +40,31 @@ pub fn table<const N: usize>(indent: &str, header: [&str; N], rows: &[[String; N
     lines().map(line).collect()
 }
 
-/// What is being done, in a few words.
-pub fn stance(shedding: bool, dry_run: bool, keep_tier: u8) -> String {
-    let doing = match (shedding, dry_run) {
-        (false, false) => "admitting everything",
-        (false, true) => "admitting everything (dry-run)",
-        (true, false) => "shedding",
-        (true, true) => "would be shedding (dry-run)",
+/// A count a second. A small one keeps a decimal, so that it does not read as nothing.
+pub fn rate(per_second: f64) -> String {
+    format!("{per_second:.*}", usize::from(0.0 < per_second && per_second < 9.95))
+}
+
+/// What is being done, in a few words. `is_metered` says that only a part of the keep-tier may get in.
+pub fn stance(shedding: bool, dry_run: bool, keep_tier: u8, is_metered: bool) -> String {
+    let whom = match (keep_tier, is_metered) {
+        (0, _) => "all but P0",
+        (1, false) => "P3 and P2",
+        (1, true) => "P3, P2 and as needed P1",
+        (2, false) => "P3",
+        (2, true) => "P3 and as needed P2",
+        _ => "part of P3",
     };
-    format!("{doing}, keep-tier {keep_tier}")
+    match (shedding, dry_run) {
+        (false, false) => "admitting everything".into(),
+        (false, true) => "admitting everything (dry run)".into(),
+        (true, false) => format!("shedding {whom} (keep-tier {keep_tier})"),
+        (true, true) => format!("would shed {whom} (dry run, keep-tier {keep_tier})"),
+    }
+}
+
+/// A bar for each value, of which `peak` is the tallest. Only zero is blank.
+pub fn sparkline(values: impl IntoIterator<Item = f64>, peak: f64) -> String {
+    const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    values.into_iter().map(|value| BARS[((8.0 * value / peak).ceil() as usize).min(8)]).collect()
 }

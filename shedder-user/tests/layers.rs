@@ -13,7 +13,7 @@ const USER_LAYERS: &[&[&str]] = &[
     &["cli"],
     &["daemon"],
     &["datapath", "kubernetes", "observe", "serve"],
-    &["discovery"],
+    &["discovery", "incidents"],
     &["capture", "explain", "procfs", "sockets", "status"],
     &["engine", "routes", "rules"],
     &["config"],

@@ -60,7 +60,7 @@ fn replicas_are_shed_apart_and_shown_under_their_service() -> Result<()> {
     );
     assert_has(
         &daemon.run("status")?,
-        &["attached inside 2 replicas", &format!("{}  shedding, keep-tier 1", name(&two.guest))],
+        &["attached inside 2 replicas", &format!("{}  shedding P3 and P2", name(&two.guest))],
     );
     let question = format!("explain --from 192.0.2.2 --to {} --port {PORT}", two.guest.address);
     assert_has(&daemon.run(&question)?, &["now: refused (drop)"]);

@@ -45,7 +45,12 @@ fn a_spike_is_shed_from_the_bottom_and_shedding_ends_with_it() -> Result<()> {
             "{style:?}: {p0:?} {p1:?} {p3:?}\n{}",
             rig.daemon.log()
         );
-        assert_has(&rig.daemon.log(), &["shedding, keep-tier", &format!(": {signal} is ")]);
+        let seen = match signal {
+            "queue" => "for the server to read them",
+            "cpu" => ": cpu is ",
+            _ => ": requests take ",
+        };
+        assert_has(&rig.daemon.log(), &["web: shedding ", seen]);
         rig.daemon.wait_until("shedding ends", secs(10), |service| !service.shedding)?;
     }
     Ok(())

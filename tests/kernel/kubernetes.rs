@@ -1,6 +1,6 @@
 //! `run --kubernetes` against a real API server, as the chart runs it. Namespaces and cgroups play the pods.
 
-use std::time::Duration;
+use std::{fs, time::Duration};
 
 use anyhow::{Context, Result};
 use lab::{
@@ -9,8 +9,12 @@ use lab::{
     containers::wait_for_replicas,
     daemon::Daemon,
     host::output,
+    load::{Load, mix},
     node::{Node, PORT, Tenant},
-    secs, server, source, wait_until, wire,
+    peers::Prometheus,
+    secs,
+    server::{self, Server, Style},
+    source, wait_until, wire,
 };
 use serde_json::{Value, json};
 use shedder_common::Tier;
@@ -71,7 +75,7 @@ impl Scene<'_> {
 
 /// One test, since an API server takes long to start.
 fn annotations_protect_pods_whatever_their_authors_and_the_api_server_do() -> Result<()> {
-    need(&[&PROGRAMS[..], &["nft", "setpriv"]].concat())?;
+    need(&[&PROGRAMS[..], &["nft", "setpriv", "prometheus"]].concat())?;
     let node = &Node::new()?;
     let cluster = Cluster::start(&node.pair.server, false)?;
     the_chart_is_a_dry_run_by_default(&cluster)?;
@@ -90,6 +94,11 @@ fn annotations_protect_pods_whatever_their_authors_and_the_api_server_do() -> Re
         ("default/web", "web-5d4f8-abcde")
     );
     probes_pass_and_what_the_node_forwards_is_shed(&scene)?;
+    assert_has(
+        &fs::read_to_string(scene.daemon.files.path("state/incidents/1.json"))?,
+        &["web-5d4f8-abcde"],
+    );
+    the_autoscalers_recipe_finds_a_pods_load(&scene)?;
     a_client_pod_is_marked_and_cannot_raise_itself(&scene)?;
     annotations_alone_give_calls_their_tiers(&scene)?;
     bad_annotations_get_an_event_and_change_nothing(&scene)?;
@@ -137,6 +146,39 @@ fn probes_pass_and_what_the_node_forwards_is_shed(
         Ok(daemon.service()?.blind.is_some_and(|why| why.contains("exempt")))
     })
     .map(drop)
+}
+
+/// The adapter's part is played here: it fills in its rule, and asks Prometheus.
+fn the_autoscalers_recipe_finds_a_pods_load(
+    Scene { daemon, node, cluster, .. }: &Scene,
+) -> Result<()> {
+    let autoscaler = documented("docs/autoscaling.md#The autoscaler", "yaml")?;
+    cluster.sh(&format!("kubectl apply --validate=strict -f - <<'END'\n{autoscaler}\nEND"))?;
+    let pod =
+        cluster.pod(node, "default", "busy", annotated(json!({ "shedder/ports": "8080" })))?;
+    let server = Server::start(&pod.guest.host, Style::Backlog, PORT, 200.0)?;
+    pod.cgroup.adopt(&server.0)?;
+    wait_for_replicas(daemon, 2)?;
+    daemon.run("override --clear")?;
+    let prometheus = Prometheus::start(&node.pair.server)?;
+    Load::new(pod.guest.at(PORT), &[(secs(1), mix(200.0, 0.6)), (secs(4), mix(200.0, 4.0))])
+        .run(&node.pair.client)?;
+    let rule = documented("docs/autoscaling.md", "yaml")?;
+    let query = rule.split('\'').nth(3).context("no query")?;
+    let blanks = [
+        ("Series", "shedder_load"),
+        ("GroupBy", "pod"),
+        ("LabelMatchers", "namespace='default',pod=~'busy|other'"),
+    ];
+    let query = blanks
+        .iter()
+        .fold(query.to_owned(), |it, (name, value)| it.replace(&format!("<<.{name}>>"), value));
+    wait_until("Prometheus has it", secs(30), || {
+        prometheus.has_data(&format!("max_over_time(({query})[1m:1s]) > 1"))
+    })?;
+    cluster
+        .call("DELETE /api/v1/namespaces/default/pods/busy?gracePeriodSeconds=0", &Value::Null)?;
+    wait_for_replicas(daemon, 1).map(drop)
 }
 
 fn a_client_pod_is_marked_and_cannot_raise_itself(

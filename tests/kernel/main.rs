@@ -12,6 +12,7 @@ mod eviction;
 mod exec;
 mod hardening;
 mod hops;
+mod incidents;
 mod joins;
 mod kubernetes;
 mod lifecycle;
@@ -129,6 +130,7 @@ fn main() -> ExitCode {
         shipped::TESTS,
         tools::TESTS,
         operating::TESTS,
+        incidents::TESTS,
         upgrades::TESTS,
     ];
     let trial = |((name, test), at_tc): (Test, bool)| {

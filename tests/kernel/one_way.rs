@@ -153,7 +153,7 @@ impl Writers {
         });
         let said = rig.daemon.log() + &rig.daemon.run("status")?;
         assert_eq!(received.load(Relaxed), sent, "{said}");
-        for untrue in ["shedding,", "stall and", "HTTP/2"] {
+        for untrue in [": shedding ", "has stalled", "HTTP/2"] {
             assert!(!said.contains(untrue), "{said}");
         }
         Ok(())

@@ -13,7 +13,7 @@ use lab::{
     servers::{Kind, Running, Spec, threads::Quirk},
     source,
 };
-use shedder::status::Incident;
+use shedder::incidents::Incident;
 
 use crate::rig::{Rig, assert_has, need, web};
 
@@ -141,16 +141,25 @@ fn two_overloads_are_two_incidents_and_leave_headroom() -> Result<()> {
         .filter(|line| !line.contains("protecting") && line.contains("service web"))
         .collect();
     assert!(told.len() <= 4, "{log}");
-    assert_has(&told.concat(), &["shedding, keep-tier", "admitting everything again; shed for"]);
+    assert_has(&told.concat(), &["web: shedding ", "admitting everything again; shed for"]);
     let headroom = calm.headroom.with_context(|| format!("no headroom\n{log}"))?;
     print!("headroom {headroom:.2} ");
     assert!((0.3..0.7).contains(&headroom), "{headroom}");
+    assert!(
+        calm.load.is_some_and(|it| (0.3..0.8).contains(&it)) && !calm.load_is_bound,
+        "{calm:?}"
+    );
+    assert_has(&calm.summary, &["No overload", "% of its capacity"]);
     assert_has(
         &page,
-        &["shedder_headroom{service=\"web\"} 0.", "shedder_response_seconds_bucket{"],
+        &[
+            "shedder_load{service=\"web\"} 0.",
+            "shedder_headroom{service=\"web\"} 0.",
+            "shedder_response_seconds_bucket{",
+        ],
     );
     assert!(
-        calm.responses()[0].counts[6..].iter().sum::<f64>() > 100.0,
+        calm.responses()[0].0.counts[6..].iter().sum::<f64>() > 100.0,
         "a request takes over 50 ms"
     );
 
@@ -172,7 +181,7 @@ fn two_overloads_are_two_incidents_and_leave_headroom() -> Result<()> {
             .fold([0.0; 2], |sum, it| [sum[0] + it.served as f64, sum[1] + it.refused as f64]);
         print!("{counted:?} of [{served}, {refused}] ");
         assert!(
-            (counted[0] / served - 1.0).abs() < 0.05 && (counted[1] / refused - 1.0).abs() < 0.02,
+            (counted[0] / served - 1.0).abs() < 0.02 && (counted[1] / refused - 1.0).abs() < 0.02,
             "{incident:?}"
         );
     }
@@ -180,6 +189,6 @@ fn two_overloads_are_two_incidents_and_leave_headroom() -> Result<()> {
         &rig.daemon.run("incidents")?,
         &["web, ", "connections/s were offered to a capacity of"],
     );
-    assert_has(&rig.daemon.run("status")?, &["headroom ", "p99 response: P0 ≤"]);
+    assert_has(&rig.daemon.run("status")?, &["headroom ", "p50 response: P0 ≤"]);
     Ok(())
 }

@@ -166,7 +166,7 @@ fn refuse_a_channel(action: &str, failure: &str) -> Result<()> {
             Ok(call("checkout", 20)? == "OK" && warnings()?.contains("dams up many"))
         })?;
     }
-    assert!(!warnings()?.contains("blind"));
+    assert!(!warnings()?.contains("unnoticed"));
     rig.daemon.keep(Tier::P3)?;
     wait_until("the channel works again", secs(30), || Ok(call("reports", 20)? == "OK"))?;
     let service = rig.daemon.service()?;

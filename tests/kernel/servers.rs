@@ -52,7 +52,7 @@ fn php_fpm_behind_nginx_is_protected_and_stays_so_across_a_pinned_restart() -> R
         daemon.restart(&pair.server, &flags)?;
         anyhow::Ok((clients.join().expect("no panic")?, log))
     })?;
-    assert_has(&log, &["shedding, keep-tier", ": slowdown is "]);
+    assert_has(&log, &["web: shedding ", ": requests take "]);
     for window in [secs(7)..secs(9), secs(13)..secs(16)] {
         let [p0, p1, _, p3] = records.by_tier(window);
         let shares = [p0.share(), p1.share(), p3.share()];
@@ -131,7 +131,7 @@ fn http_2_under_tls_is_blind_until_it_has_an_app_signal() -> Result<()> {
         rig.pair.client.sh(&curl)?;
         Ok(rig.daemon.service()?.blind.is_some())
     })?;
-    let says = ["blind: most requests cannot be told apart", "give it an `app` signal"];
+    let says = ["unnoticed: most requests cannot be told apart", "as an `app` signal"];
     assert_has(&rig.daemon.run("status")?, &says);
     assert_has(&outcome(&mut rig.daemon.command("doctor"))?.1, &says);
     assert_has(&rig.scrape()?, &["shedder_blind{service=\"web\"} 1"]);

@@ -5,11 +5,12 @@ use std::{fs, process::Command};
 use anyhow::{Context, Result};
 use lab::{
     daemon::{Files, shedder},
-    host::{Process, output},
+    host::output,
     load::{Load, mix},
+    peers::Prometheus,
     secs,
     server::{Server, Style},
-    source, wait_until,
+    source,
 };
 use serde_json::Value;
 
@@ -29,29 +30,10 @@ fn prometheus_scrapes_a_loaded_daemon_and_every_dashboard_query_has_data() -> Re
         ),
         &[],
     )?;
-    let (host, files) = (&rig.pair.server, &rig.daemon.files);
+    let host = &rig.pair.server;
     let _server = Server::start(host, Style::Blocked, PORT, 200.0)?;
-    let scraping = "scrape_configs: [{ job_name: shedder, scrape_interval: 1s, static_configs: [{ targets: ['127.0.0.1:9473'] }] }]";
-    fs::write(files.path("prometheus.yml"), scraping)?;
-    let mut prometheus = host.command("prometheus");
-    prometheus.args([
-        "--config.file=prometheus.yml",
-        "--storage.tsdb.path=data",
-        "--web.listen-address=127.0.0.1:9090",
-        "--log.level=error",
-    ]);
-    let _prometheus = Process::spawn(prometheus.current_dir(files.path("")))?;
-    let has_data = |query: &str| {
-        let answer = outcome(host.command("curl").args([
-            "-s",
-            "127.0.0.1:9090/api/v1/query",
-            "--data-urlencode",
-            &format!("query={query}"),
-        ]))?
-        .1;
-        anyhow::Ok(answer.contains("\"value\"") && !answer.contains("NaN"))
-    };
-    wait_until("Prometheus has scraped", secs(30), || has_data("up == 1"))?;
+    let prometheus = Prometheus::start(host)?;
+    let has_data = |query: &str| prometheus.has_data(query);
     Load::new(at(false, PORT), &[(secs(2), mix(200.0, 0.7)), (secs(6), mix(200.0, 4.0))])
         .run(&rig.pair.client)?;
     assert!(has_data("max_over_time(shedder_shedding[1m]) == 1")?);

@@ -73,7 +73,11 @@ fn cpu_load_moves_the_ladder_down_and_back() -> Result<()> {
     assert_eq!(rig.tiers_connecting(), 4);
     assert_has(
         &rig.daemon.service()?.decisions.into_iter().map(|it| it.message).collect::<String>(),
-        &["shedding, keep-tier 0: cpu is ", "%, limit 100%", "admitting everything, keep-tier 3: "],
+        &[
+            "shedding all but P0 (keep-tier 0): cpu is ",
+            "%, and its limit is 100%",
+            "admitting everything: ",
+        ],
     );
     Ok(())
 }
@@ -269,7 +273,7 @@ fn reported_values_shed_combine_and_expire() -> Result<()> {
     let rig = Rig::new(&web(signals), &[])?;
     let _listener = rig.listen(PORT)?;
     rig.daemon.wait_until("it warns", secs(5), |service| {
-        service.warnings.concat().contains("every signal is unknown")
+        service.warnings.concat().contains("no signal can be read")
     })?;
     for bad in
         ["report other 1", "report pool -1", "report pool NaN", "report pool 1 --service nope"]

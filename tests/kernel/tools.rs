@@ -118,7 +118,7 @@ fn top_fits_resizes_and_outlives_the_daemon() -> Result<()> {
     terminal.wait_for(&["nothing", "CAP_SYS_ADMIN"])?;
     rig.daemon.keep(Tier::P1)?;
     wire::flood(&rig.pair.client, PORT, Tier::P3, 500.0, secs(1))?;
-    terminal.wait_for(&["web: shedding, keep-tier 1", "█", "keep-tier 1: override"])?;
+    terminal.wait_for(&["web: shedding P3 and P2", "█", "(keep-tier 1): override"])?;
     terminal.tmux(&["send-keys", "Down"])?;
     terminal.wait_for(&["> other"])?;
     for (width, height) in [("20", "5"), ("150", "50"), ("80", "24")] {

@@ -2,6 +2,7 @@
 
 mod auto;
 mod fairness;
+mod forecasts;
 mod look_alikes;
 mod overloads;
 mod parsers;

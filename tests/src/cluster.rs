@@ -18,6 +18,8 @@ use crate::{
 
 pub const PROGRAMS: [&str; 5] = ["etcd", "kube-apiserver", "kubectl", "helm", "curl"];
 
+const STATE: &str = "/var/lib/shedder";
+
 pub struct Cluster<'a> {
     pub api_server: Option<Process>,
     _etcd: Process,
@@ -141,6 +143,11 @@ impl<'a> Cluster<'a> {
         command.env("NODE_NAME", "node").env("KUBECONFIG", self.files.path("daemon"));
         let arguments = texts(&container["args"])?;
         ensure!(arguments[0] == "run", "the chart runs {arguments:?}");
+        let pod = &set["spec"]["template"]["spec"];
+        let mounts = [&container["volumeMounts"], &pod["volumes"]].map(Value::to_string);
+        ensure!(mounts.iter().all(|it| it.contains(STATE)), "{STATE} is not the node's");
+        let state = files.path("state").to_string_lossy().into_owned();
+        let arguments: Vec<_> = arguments.iter().map(|it| it.replace(STATE, &state)).collect();
         let flags: Vec<_> = arguments[1..].iter().map(String::as_str).collect();
         Daemon::launch(&mut files.run(command, &flags)?, files)
     }

@@ -7,7 +7,7 @@ use shedder::sockets::Diag;
 use tempfile::TempDir;
 
 use crate::{
-    host::{Host, Process, Side},
+    host::{Host, Process, Side, output},
     secs, wait_until,
 };
 
@@ -85,6 +85,38 @@ impl Peer {
         let config = format!("{{\n{CADDY_OPTIONS}\n{options}\n}}\n{config}");
         let run = "exec $0 run --config config --adapter caddyfile 2>log";
         Self::start(host, port, &config, "sh", &["-c", run, program])
+    }
+}
+
+/// One that scrapes its host's daemon every second.
+pub struct Prometheus<'a> {
+    host: &'a Host,
+    _peer: Peer,
+}
+
+impl<'a> Prometheus<'a> {
+    pub fn start(host: &'a Host) -> Result<Self> {
+        let config = "scrape_configs: [{ job_name: shedder, scrape_interval: 1s, static_configs: [{ targets: ['127.0.0.1:9473'] }] }]";
+        let flags = [
+            "--config.file=config",
+            "--storage.tsdb.path=data",
+            "--web.listen-address=127.0.0.1:9090",
+            "--log.level=error",
+        ];
+        let it = Self { host, _peer: Peer::start(host, 9090, config, "prometheus", &flags)? };
+        wait_until("Prometheus has scraped", secs(30), || it.has_data("up == 1")).map(|_| it)
+    }
+
+    pub fn has_data(&self, query: &str) -> Result<bool> {
+        let mut curl = self.host.command("curl");
+        curl.args([
+            "-s",
+            "127.0.0.1:9090/api/v1/query",
+            "--data-urlencode",
+            &format!("query={query}"),
+        ]);
+        let answer = output(&mut curl)?;
+        Ok(answer.contains("\"value\"") && !answer.contains("NaN"))
     }
 }
 

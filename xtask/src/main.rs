@@ -122,9 +122,9 @@ fn main() -> Result<()> {
         }
         Task::Bench(LabArguments { arguments }) => {
             let tools = arguments.iter().find_map(|argument| match argument.to_str()? {
-                "apps" => Some(setup::APPS),
+                "apps" | "calm" | "rehearsal" => Some(setup::APPS),
                 "protocols" => Some(setup::PROTOCOLS),
-                "score" | "sockets" => Some(setup::NETWORK_TOOLS),
+                "score" | "sockets" | "forecast" => Some(setup::NETWORK_TOOLS),
                 "servers" | "requests" => Some(setup::SERVERS),
                 _ => None,
             });

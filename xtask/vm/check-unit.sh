@@ -11,6 +11,8 @@ check() {
   # The fortieth field of a thread's stat is its real-time priority.
   cut -d' ' -f2,40 /proc/"$(pidof shedder)"/task/*/stat | grep -qx '(tick) 1' || return
   grep -q '^VmLck:[^0-9]*[1-9]' /proc/"$(pidof shedder)"/status || return
+  shedder override --keep-tier 2 --for 1s && sleep 3 && systemctl restart shedder.service || return
+  shedder incidents | grep -q '^Incident 1: ' && shedder incidents --state-dir /var/lib/shedder 1 || return
   shedder pause && systemctl restart shedder.service && shedder status | grep -q PAUSED || return
 
   # With the drop-in, a proxy's worker can reach the socket for `decide`.

@@ -14,6 +14,8 @@ trust-dscp: []
 exempt: []
 # More of the configuration file, such as a [[quota]].
 config: ""
+# Where each node keeps its incidents, which name clients' addresses. It outlasts the chart.
+stateDirectory: /var/lib/shedder
 
 metrics:
   # On the node's own network. They listen only on its loopback unless podMonitor is enabled.

@@ -27,6 +27,9 @@ pub struct Run {
     /// A bpffs directory in which the program and its counters outlive the daemon
     #[arg(long, value_name = "DIR")]
     pin: Option<PathBuf>,
+    /// Where incidents, and the capacity last measured, outlast the daemon
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
     /// error, warn, info, or debug for a sample of refused connections [default: RUST_LOG, or info]
     #[arg(long, value_name = "LEVEL")]
     log_level: Option<log::LevelFilter>,
@@ -60,9 +63,10 @@ impl Run {
             mode,
             metrics: MetricsAddress(metrics),
             pin,
+            state_dir,
             daemon: Daemon { socket },
             ..
         } = self;
-        daemon::run(daemon::Options { source, mode, metrics, pin, socket }, config)
+        daemon::run(daemon::Options { source, mode, metrics, pin, state_dir, socket }, config)
     }
 }

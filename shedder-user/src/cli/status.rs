@@ -75,12 +75,12 @@ pub(super) fn verdict(service: &ServiceStatus) -> String {
         }
         _ => "pressure unknown".into(),
     }];
-    let rates = service.admit_rate.zip(service.capacity).filter(|_| is_by_law && service.shedding);
-    parts.extend(rates.map(|(rate, capacity)| {
-        let unit = if service.sheds_requests() { " requests" } else { "" };
-        let does = if service.dry_run { "would admit" } else { "admitting" };
-        format!("{does} {rate:.0}/s of a capacity of {capacity:.0}{unit}/s")
-    }));
+    parts.extend(
+        service
+            .admit_rate
+            .filter(|_| is_by_law && service.shedding)
+            .map(|rate| format!("room for {} {}/s", text::rate(rate), service.capacity_unit)),
+    );
     parts.extend(
         service
             .overridden
@@ -94,15 +94,17 @@ pub(super) fn headroom(service: &ServiceStatus) -> Option<String> {
     let age = humantime::format_duration(Duration::from_secs(service.headroom_age_seconds? as u64));
     let (percent, capacity) = (100.0 * service.headroom?, service.measured_capacity?);
     Some(format!(
-        "headroom {percent:.0}% of the {capacity:.0} {}/s measured {age} ago",
+        "headroom {percent:.0}% of the {} {}/s measured {age} ago",
+        text::rate(capacity),
         service.capacity_unit
     ))
 }
 
 /// Each tier's response times at one percentile.
-pub(super) fn responses(tiers: [Histogram; 4], percentile: u8) -> Option<String> {
+pub(super) fn responses(tiers: [(Histogram, f64); 4], percentile: u8) -> Option<String> {
     let show = |tier: Tier| {
-        Some(format!("{tier} {}", tiers[tier.index()].show(f64::from(percentile) / 100.0)?))
+        let (times, unanswered) = tiers[tier.index()];
+        Some(format!("{tier} {}", times.show(f64::from(percentile) / 100.0, unanswered)?))
     };
     let shown = text::list(Tier::ALL.into_iter().filter_map(show));
     (!shown.is_empty()).then(|| format!("p{percentile} response: {shown}"))
@@ -123,14 +125,16 @@ fn table_of(replicas: &[ServiceStatus]) -> String {
     let row = |replica: &ServiceStatus| {
         let total =
             |of: fn(&TierStatus) -> u64| replica.tiers.iter().map(of).sum::<u64>().to_string();
-        let pressure = replica.pressure.map_or("-".into(), |pressure| format!("{pressure:.2}"));
+        let load = replica.load.map_or("-".into(), |load| {
+            format!("{}{:.0}%", if replica.load_is_bound { "≥" } else { "" }, 100.0 * load)
+        });
         let refused = total(|tier| {
             tier.shed + tier.would_shed + tier.requests_shed + tier.requests_would_shed
         });
-        [replica.name.clone(), replica.state(), pressure, total(|tier| tier.admitted), refused]
+        [replica.name.clone(), replica.state(), load, total(|tier| tier.admitted), refused]
     };
     let rows: Vec<_> = replicas.iter().map(row).collect();
-    text::table("  ", ["replica", "state", "pressure", "admitted", "shed"], &rows)
+    text::table("  ", ["replica", "state", "load", "admitted", "shed"], &rows)
 }
 
 fn render(status: &Status) -> Result<String> {
@@ -144,6 +148,7 @@ fn render(status: &Status) -> Result<String> {
             text::list(&service.ports),
             service.law
         )?;
+        writeln!(out, "  {}\n", printable(&service.summary))?;
         writeln!(out, "  {}, since {}\n  {}", service.state(), service.since, verdict(service))?;
         let timed =
             [50, 99].map(|it| Some(responses(service.responses(), it)? + ", since the start"));
@@ -151,6 +156,16 @@ fn render(status: &Status) -> Result<String> {
             .iter()
             .chain(timed.iter().flatten())
             .try_for_each(|line| writeln!(out, "  {line}"))?;
+        if service.unanswered > 0 {
+            let tiers = service.tiers.iter().filter(|it| it.unanswered > 0);
+            let tiers: String =
+                tiers.map(|it| format!(", {} {}", it.tier, it.unanswered)).collect();
+            writeln!(
+                out,
+                "  requests never answered, since the start: {} in all{tiers}",
+                service.unanswered
+            )?;
+        }
         if let Some(replicas) = &service.replicas {
             write!(out, "\n{}", table_of(replicas))?;
         }
@@ -200,7 +215,7 @@ fn render(status: &Status) -> Result<String> {
                 "{}  {} {}",
                 if index == 0 { "\n" } else { "" },
                 event.at,
-                event.message
+                printable(&event.message)
             )?;
         }
     }

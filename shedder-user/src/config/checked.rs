@@ -59,6 +59,8 @@ pub struct Replica {
     pub probed_ports: Vec<u16>,
     /// Why its requests are not timed.
     pub untimed: Option<String>,
+    /// Its Kubernetes namespace, if it is a pod.
+    pub tenant: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

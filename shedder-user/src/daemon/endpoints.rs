@@ -163,6 +163,10 @@ impl Endpoints {
         }
     }
 
+    pub fn routes(&self, slot: &Slot) -> Vec<RouteStatus> {
+        self.status(&slot.service.name).map(|it| it.routes).unwrap_or_default()
+    }
+
     fn status(&self, service: &str) -> Option<DecideStatus> {
         let (_, endpoint) = self.served.iter().find(|(slot, _)| slot.service.name == service)?;
         let route = |(route, counts): (&Route, &Arc<RouteCounts>)| RouteStatus {

@@ -102,7 +102,7 @@ impl Evictor {
             self.known.extend(chosen.iter().map(|id| (id.cookie(), Known::Spared)));
             self.closed.would_evict[tier.index()] += chosen.len() as u64;
             log::info!(
-                "service {name}: would close {} open {tier} connections (dry-run)",
+                "service {name}: would close {} open {tier} connections (dry run)",
                 chosen.len()
             );
             return;

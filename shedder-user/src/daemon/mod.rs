@@ -1,10 +1,11 @@
 //! The daemon: a supervisor that loads, attaches and takes requests, and the threads that control.
 
+mod archive;
 mod endpoints;
 mod evict;
 mod forwarding;
 mod handover;
-mod incidents;
+mod incident_log;
 mod installation;
 mod links;
 mod nesting;
@@ -19,6 +20,7 @@ mod report;
 mod run;
 mod selection;
 mod shed_sources;
+mod summary;
 mod supervisor;
 mod threads;
 mod timed_links;

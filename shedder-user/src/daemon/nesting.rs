@@ -22,6 +22,7 @@ pub fn empty(service: &Service, name: &str, since: &str) -> ServiceStatus {
         keep_tier: Tier::P3 as u8,
         since: since.into(),
         decided_by: "law".into(),
+        summary: "No replica has been found, so nothing is protected. `shedder doctor` shows what is looked for.".into(),
         cause: "there is no replica".into(),
         tiers: Tier::ALL.map(TierStatus::none).into(),
         replicas: Some(Vec::new()),
@@ -31,11 +32,18 @@ pub fn empty(service: &Service, name: &str, since: &str) -> ServiceStatus {
 
 /// Gives an entry the sums of its replicas, and the state of the one that is worst off.
 pub fn fill(entry: ServiceStatus, replicas: Vec<ServiceStatus>) -> ServiceStatus {
-    let badness =
-        |it: &&ServiceStatus| (it.shedding, u8::MAX - it.keep_tier, it.pressure.map(f64::to_bits));
+    let badness = |it: &&ServiceStatus| {
+        (
+            it.shedding,
+            u8::MAX - it.keep_tier,
+            !it.warnings.is_empty(),
+            it.pressure.map(f64::to_bits),
+        )
+    };
     let Some(worst) = replicas.iter().max_by_key(badness) else { return entry };
     let total =
         |of: fn(&ServiceStatus) -> Option<f64>| replicas.iter().filter_map(of).reduce(|a, b| a + b);
+    let loaded = || replicas.iter().filter(|it| it.load.is_some());
     let tightest = replicas
         .iter()
         .filter(|it| it.headroom.is_some())
@@ -48,6 +56,10 @@ pub fn fill(entry: ServiceStatus, replicas: Vec<ServiceStatus>) -> ServiceStatus
         headroom: tightest.and_then(|it| it.headroom),
         measured_capacity: tightest.and_then(|it| it.measured_capacity),
         headroom_age_seconds: tightest.and_then(|it| it.headroom_age_seconds),
+        load: total(|it| it.load).map(|sum| sum / loaded().count() as f64),
+        load_is_bound: loaded().any(|it| it.load_is_bound),
+        pod: None,
+        unanswered: 0,
         unhelpful: replicas.iter().any(|it| it.unhelpful),
         p0_overload: replicas.iter().any(|it| it.p0_overload),
         blind: replicas.iter().find_map(|it| it.blind.clone()),
@@ -80,11 +92,13 @@ fn add(sum: &mut ServiceStatus, one: &ServiceStatus) {
         sum.requests_admitted += one.requests_admitted;
         sum.requests_shed += one.requests_shed;
         sum.requests_would_shed += one.requests_would_shed;
+        sum.unanswered += one.unanswered;
         sum.responses = sum.responses.plus(&one.responses, 1.0);
     }
     sum.exempt += one.exempt;
     sum.untracked += one.untracked;
     sum.untimed_requests += one.untimed_requests;
+    sum.unanswered += one.unanswered;
     sum.marks.trusted += one.marks.trusted;
     sum.marks.missing += one.marks.missing;
     sum.marks.ignored += one.marks.ignored;

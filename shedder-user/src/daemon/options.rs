@@ -9,5 +9,6 @@ pub struct Options {
     pub mode: Mode,
     pub metrics: Option<SocketAddr>,
     pub pin: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
     pub socket: PathBuf,
 }

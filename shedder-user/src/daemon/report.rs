@@ -12,6 +12,7 @@ use shedder_common::{
 use super::{
     nesting,
     plan::Slot,
+    summary,
     threads::{ControlReport, Notes, ServiceReport, Threads},
 };
 use crate::{
@@ -20,8 +21,8 @@ use crate::{
     datapath::Counters,
     engine::{TICK, Warning},
     status::{
-        self, Event, Health, Marks, OverrideStatus, Replies, ServiceStatus, SignalStatus, Status,
-        TierStatus,
+        self, Event, Health, Marks, OverrideStatus, Pod, Replies, ServiceStatus, SignalStatus,
+        Status, TierStatus,
     },
 };
 
@@ -116,7 +117,7 @@ fn nest(
 fn service(
     now: Duration,
     report: &ServiceReport,
-    Notes { scope, most_shed, closed, warnings }: &Notes,
+    Notes { scope, most_shed, closed, warnings, .. }: &Notes,
     (counters, turns): (&ServiceCounters, &TurnCounters),
 ) -> ServiceStatus {
     let (config, summary) = (&report.slot.service, &report.summary);
@@ -128,6 +129,9 @@ fn service(
         state: if value.is_ok() { Health::Ok } else { Health::Unknown },
         reason: value.as_ref().err().map(ToString::to_string),
     });
+    // A backend's packets do not show the tier that a route gave.
+    let is_by_tier = config.decide.is_none();
+    let unanswered = summary.tallies.map(|it| it.unanswered.round() as u64);
     let tiers = Tier::ALL.into_iter().zip(counters.tiers).zip(turns.tiers).map(
         |((tier, counts), turns)| TierStatus {
             tier,
@@ -141,12 +145,12 @@ fn service(
             requests_admitted: turns.first + turns.admitted,
             requests_shed: turns.shed,
             requests_would_shed: turns.would_shed,
-            // A backend's packets do not show the tier that a route gave.
-            responses: if config.decide.is_some() {
-                Default::default()
-            } else {
+            responses: if is_by_tier {
                 summary.responses[tier.index()]
+            } else {
+                Default::default()
             },
+            unanswered: u64::from(is_by_tier) * unanswered[tier.index()],
         },
     );
     let change = |(at, event): &(_, crate::engine::Event)| Event {
@@ -155,6 +159,11 @@ fn service(
     };
     ServiceStatus {
         name: config.name.clone(),
+        summary: summary::of(config, summary),
+        pod: config
+            .replica
+            .as_ref()
+            .and_then(|it| Some(Pod { namespace: it.tenant.clone()?, name: it.name.clone() })),
         ports: config.ports.iter().map(ToString::to_string).collect(),
         law: config.law.to_string(),
         shed: if config.decide.is_some() { config.unit() } else { config.shed }.to_string(),
@@ -177,8 +186,10 @@ fn service(
         admit_rate: summary.rate.map(|rate| rate.0),
         capacity: summary.capacity.map(|rate| rate.0),
         headroom: summary.headroom.map(|it| it.share),
-        measured_capacity: summary.headroom.map(|it| it.capacity.0),
-        headroom_age_seconds: summary.headroom.map(|it| it.age),
+        measured_capacity: summary.headroom.map(|it| it.of.rate.0),
+        headroom_age_seconds: summary.headroom.map(|it| it.of.age),
+        load: summary.load.map(|it| it.times),
+        load_is_bound: summary.load.is_some_and(|it| it.is_bound),
         unhelpful: summary
             .warnings
             .iter()
@@ -191,6 +202,7 @@ fn service(
         exempt: counters.exempt,
         untracked: turns.untracked,
         untimed_requests: summary.untimed_requests,
+        unanswered: unanswered.iter().sum(),
         marks: Marks {
             trusted: counters.markings[Marking::Trusted as usize],
             missing: counters.markings[Marking::Missing as usize],

@@ -104,7 +104,7 @@ async fn serve(options: Options, config: Config) -> Result<()> {
                 }
             }
             _ = chores.tick() => {
-                if let Err(error) = supervisor.do_chores() {
+                if let Err(error) = supervisor.do_chores().await {
                     break Err(error);
                 }
                 if watchdog.is_some() && let now @ Some(_) = supervisor.ticks().await && now != ticks {

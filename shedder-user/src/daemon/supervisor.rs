@@ -12,7 +12,8 @@ use tokio::sync::watch;
 use super::{
     Options,
     endpoints::{self, Endpoints},
-    forwarding_warning, handover, incidents,
+    forwarding_warning, handover,
+    incident_log::IncidentLog,
     installation::Installation,
     pause::{Pause, PauseFile},
     plan::{Plan, Slot},
@@ -57,6 +58,7 @@ pub struct Supervisor {
     counters: Arc<Counters>,
     quotas: QuotaHistory,
     reporter: Reporter,
+    incidents: IncidentLog,
     unparsed: Unparsed,
     pause: Option<Pause>,
     pause_file: PauseFile,
@@ -71,6 +73,7 @@ impl Supervisor {
         config: Config,
         kept: Capability,
     ) -> Result<(Self, Option<DebugLog>, watch::Receiver<Arc<Roster>>)> {
+        let incidents = IncidentLog::open(options.state_dir.as_deref(), kept)?;
         let pins = options.pin.as_deref().map(Pins::open).transpose()?;
         let earlier = pins.as_ref().map(Pins::ids).transpose()?.unwrap_or_default();
         let Loaded { mut program, mut gates, counters, samples, open_tiers, debug_log } =
@@ -113,6 +116,7 @@ impl Supervisor {
             counters,
             quotas: QuotaHistory::default(),
             reporter: Reporter::default(),
+            incidents,
             unparsed: Unparsed::default(),
             pause: None,
             pause_file,
@@ -121,7 +125,8 @@ impl Supervisor {
         };
         supervisor.set_pause(pause).await?;
         let memories = supervisor.installation.memories();
-        supervisor.command(Command::Resume { memories, recalled }).await?;
+        let capacities = supervisor.incidents.capacities();
+        supervisor.command(Command::Resume { memories, recalled, capacities }).await?;
         supervisor.adopt_plan(&earlier, bound).await;
         supervisor.watch_unparsed();
         supervisor.announce();
@@ -148,7 +153,7 @@ impl Supervisor {
         for service in &self.written.services {
             let (name, ports, law) =
                 (&service.name, crate::text::list(&service.ports), service.law);
-            let dry_run = if service.dry_run { ", in dry-run" } else { "" };
+            let dry_run = if service.dry_run { ", as a dry run that refuses nothing" } else { "" };
             log::info!("service {name}: protecting {ports} with the {law} law{dry_run}");
         }
         if let Some(warning) = forwarding_warning(&self.plan.config) {
@@ -167,7 +172,8 @@ impl Supervisor {
         let done = match request {
             Request::Status => return Ok(Response::Status(Box::new(self.status().await?))),
             Request::Incidents => {
-                return Ok(Response::Incidents(incidents::list(&self.threads.report().await?)));
+                self.log_incidents().await?;
+                return Ok(Response::Incidents(self.incidents.list()));
             }
             Request::Explain(question) => {
                 return Ok(Response::Explanation(explain::explain(
@@ -345,7 +351,8 @@ impl Supervisor {
         let own = own.chain(forwarding_warning(&self.plan.config)).chain(self.unparsed.warning());
         let own =
             own.chain(self.roster.warnings.iter().cloned()).chain(self.roster_failure.clone());
-        let own = own.chain(self.endpoints.warnings.iter().cloned());
+        let own =
+            own.chain(self.endpoints.warnings.iter().cloned()).chain(self.incidents.warning());
         status.warnings.splice(0..0, own.chain(self.reloads.failure.clone()));
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -386,8 +393,19 @@ impl Supervisor {
         }
     }
 
+    async fn log_incidents(&mut self) -> Result<()> {
+        let findings = self.threads.findings().await?;
+        let notes =
+            if findings.episodes.is_empty() { Ok(Vec::new()) } else { self.threads.notes().await };
+        self.incidents
+            .take_in(findings, &notes.unwrap_or_default(), |it| self.endpoints.routes(it));
+        Ok(())
+    }
+
     /// What has to be done a few times a second. Fails if the daemon cannot go on.
-    pub fn do_chores(&mut self) -> Result<()> {
+    pub async fn do_chores(&mut self) -> Result<()> {
+        // What a late thread has found is collected the next time.
+        let _ = self.log_incidents().await;
         self.repair_links(false);
         self.quotas.mark(clock::now(), &self.counters);
         self.watch_unparsed();
@@ -403,10 +421,14 @@ impl Supervisor {
     }
 
     pub async fn stop(mut self) {
+        // Once while the routes' counts are there, and once for the episodes that stopping ends.
+        let _ = self.log_incidents().await;
         self.endpoints.commit(endpoints::Prepared::default()).await;
         // A pinned program stays attached, and only the law's gates are to stand.
         let _ = self.command(Command::Stop).await;
+        let _ = self.log_incidents().await;
         self.replicas.stop();
         self.installation.leave();
+        self.incidents.close();
     }
 }

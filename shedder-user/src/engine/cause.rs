@@ -2,7 +2,13 @@
 
 use std::fmt;
 
-use crate::config::{Rate, Signal};
+use shedder_common::Tier;
+
+use super::tuning::{Seconds, slow_time};
+use crate::{
+    config::{Rate, Signal, SignalKind, Unit},
+    text,
+};
 
 /// Whose word holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +50,18 @@ impl Rule {
             Self::Ceiling => "ceiling",
         }
     }
+
+    /// What must have been seen for it to hold.
+    pub fn finding(self) -> &'static str {
+        match self {
+            Self::Spike => "demand leapt to over twice what the service manages",
+            Self::Surge => "demand rose, and requests began to wait too long",
+            Self::Backlog => "a queue kept growing, and the service did not catch up",
+            Self::Collapse => "clients were giving up, and nobody was answered",
+            Self::Limit => "a signal stayed over its limit",
+            Self::Ceiling => "more came at once than the service could do in time",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -54,23 +72,43 @@ pub struct Cause {
     pub signal: Option<(Signal, f64)>,
     /// What the law admits, while it sheds by rate.
     pub admitting: Option<Rate>,
+    /// What a request takes with no queue. Zero until that is known.
+    pub usual_time: Seconds,
+}
+
+impl Cause {
+    pub(super) fn stance(&self, shedding: bool, dry_run: bool, keep: Tier) -> String {
+        text::stance(shedding, dry_run, keep as u8, self.admitting.is_some())
+    }
 }
 
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self.authority {
-            Authority::Law => "",
-            Authority::Override => "override; ",
-            Authority::Pause => "paused; ",
-        })?;
+        match self.authority {
+            Authority::Law => {}
+            Authority::Override => return f.write_str("override, set by hand"),
+            Authority::Pause => return f.write_str("paused by hand"),
+        }
         match &self.signal {
+            Some((Signal { kind: SignalKind::Slowdown, .. }, value)) if self.usual_time > 0.0 => {
+                let times = [value * slow_time(self.usual_time), self.usual_time];
+                let [now, usual] = times.map(|it| Unit::Seconds.show(it));
+                write!(f, "requests take {now}, and {usual} is usual")?;
+            }
+            Some((Signal { kind: SignalKind::Queue, .. }, value)) => {
+                write!(
+                    f,
+                    "requests wait {} for the server to read them",
+                    Unit::Seconds.show(*value)
+                )?;
+            }
             Some((Signal { kind, limit, .. }, value)) => {
                 let [value, limit] = [value, limit].map(|number| kind.unit().show(*number));
-                write!(f, "{kind} is {value}, limit {limit}")?;
+                write!(f, "{kind} is {value}, and its limit is {limit}")?;
             }
-            None => f.write_str("no signal is known")?,
+            None => f.write_str("no signal has been read")?,
         }
-        self.admitting.map_or(Ok(()), |rate| write!(f, "; admitting {:.0}/s", rate.0))?;
+        self.admitting.map_or(Ok(()), |rate| write!(f, "; room for {}/s", text::rate(rate.0)))?;
         self.rule.map_or(Ok(()), |rule| write!(f, "; rule: {}", rule.name()))
     }
 }

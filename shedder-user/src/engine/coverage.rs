@@ -1,6 +1,6 @@
 //! Noticing that traffic arrives whose overload no signal could show.
 
-use shedder_common::rules::Protocol;
+use shedder_common::{counters::TierCounters, rules::Protocol};
 
 use super::{
     measure::{Demand, InFlight},
@@ -26,7 +26,8 @@ pub struct Coverage {
 }
 
 impl Coverage {
-    pub fn observe(&mut self, demand: &Demand, to_proxy: Option<u64>) {
+    pub fn observe(&mut self, demand: &Demand, to_proxy: Option<[TierCounters; 4]>) {
+        let to_proxy = to_proxy.map(|all| all.iter().map(|it| it.admitted + it.would_shed).sum());
         let new = to_proxy.zip(std::mem::replace(&mut self.to_proxy, to_proxy));
         self.unasked = match new.filter(|_| demand.asked() == 0.0) {
             Some((total, earlier)) => self.unasked + total.saturating_sub(earlier),

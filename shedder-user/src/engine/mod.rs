@@ -21,14 +21,16 @@ pub mod request;
 #[cfg(test)]
 mod seeded;
 mod signals;
+pub mod tally;
+mod timeline;
 pub mod tuning;
 mod warning;
 mod warning_tracker;
 
 pub use cause::{Authority, Cause, Rule};
-pub use episode::Episode;
+pub use episode::{EPISODE_GAP, Episode};
 pub use eviction::EVICTION_ROUND;
-pub use headroom::Headroom;
+pub use headroom::{Capacity, Headroom, Load};
 pub use known::{Known, Unknown};
 pub use memory::{Lease, Memory};
 pub use observation::Observation;
@@ -36,5 +38,6 @@ pub use output::{Event, EvictionOrder, Gate, Output, Summary};
 pub use replica::{Engine, Override};
 #[cfg(test)]
 pub(crate) use seeded::seeded;
+pub use timeline::{MOST_MARKS, Timeline};
 pub use tuning::{QUICK_TICK, TICK};
-pub use warning::{Blindness, Inaction, ReleaseReason, Warning};
+pub use warning::{Blindness, Doubt, Inaction, ReleaseReason, Warning};

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use shedder_common::counters::{ServiceCounters, TurnCounters};
+use shedder_common::counters::{ServiceCounters, TierCounters, TurnCounters};
 
 use super::{Known, request::RequestEvent};
 use crate::config::Service;
@@ -15,7 +15,7 @@ pub struct Observation {
     /// Likewise, on every tick, for a service that sheds requests.
     pub turns: Option<TurnCounters>,
     /// With `decide`, the connections to the proxy so far. `counters` then has its questions.
-    pub proxy_connections: Option<u64>,
+    pub proxy_connections: Option<[TierCounters; 4]>,
     pub endpoints: Option<Known<Vec<Endpoint>>>,
     pub requests: Option<Known<Requests>>,
     /// A sample of the connections that completed their handshake, and when each did.

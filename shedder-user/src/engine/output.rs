@@ -4,7 +4,10 @@ use std::{fmt, sync::Arc};
 
 use shedder_common::{Tier, gate::Meter};
 
-use super::{Blindness, Cause, Episode, Headroom, Known, Warning, observation::Connection};
+use super::{
+    Blindness, Cause, Episode, Headroom, Known, Load, Warning, observation::Connection,
+    tally::Tallies,
+};
 use crate::{
     config::{Rate, Signal, SignalKind},
     histogram::Histogram,
@@ -65,9 +68,9 @@ pub enum Event {
         cause: Cause,
     },
     /// The first shedding for a while.
-    Began(Episode),
+    Began(Box<Episode>),
     /// Nothing has been shed for a while.
-    Ended(Episode),
+    Ended(Box<Episode>),
     SignalLost(SignalKind, Arc<str>),
     SignalBack(SignalKind),
     Warning(Warning),
@@ -77,10 +80,11 @@ impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Changed { shedding, dry_run, keep, cause } => {
-                write!(f, "{}: {cause}", crate::text::stance(*shedding, *dry_run, *keep as u8))
+                write!(f, "{}: {cause}", cause.stance(*shedding, *dry_run, *keep))
             }
-            Self::Began(Episode { dry_run, lowest_keep: keep, cause, .. }) => {
-                write!(f, "{}: {cause}", crate::text::stance(true, *dry_run, *keep as u8))
+            Self::Began(episode) => {
+                let Episode { dry_run, lowest_keep, cause, .. } = &**episode;
+                write!(f, "{}: {cause}", cause.stance(true, *dry_run, *lowest_keep))
             }
             Self::Ended(episode) => episode.fmt(f),
             Self::SignalLost(kind, why) => write!(f, "signal {kind} is unknown: {why}"),
@@ -102,8 +106,9 @@ pub struct Summary {
     pub rate: Option<Rate>,
     pub capacity: Option<Rate>,
     pub headroom: Option<Headroom>,
-    /// The one that has not ended yet.
-    pub episode: Option<Episode>,
+    pub load: Option<Load>,
+    /// Since the start.
+    pub tallies: Tallies,
     pub responses: [Histogram; 4],
     pub untimed_requests: u64,
     pub p0_overload: bool,

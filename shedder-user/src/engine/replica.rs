@@ -5,18 +5,20 @@ use std::{sync::Arc, time::Duration};
 use shedder_common::{Tier, gate::LEASE};
 
 use super::{
-    Authority, Cause, Event, Gate, Known, Observation, Output, Rule, Summary, Unknown,
-    episode::{IncidentLog, Shedding, Turn},
+    Authority, Capacity, Cause, Episode, Event, Gate, Known, Observation, Output, Rule, Summary,
+    Unknown,
+    episode::{Episodes, Shedding, Totals, Turn},
     eviction::Eviction,
     headroom::Gauge,
     law::{Decision, Law, Situation},
     memory::{Learnt, Lease, Memory},
     reading::Reading,
     signals::Signals,
+    tally,
     tuning::TREND_WINDOW,
     warning_tracker::WarningTracker,
 };
-use crate::config::Service;
+use crate::config::{Rate, Service};
 
 /// A closed gate must outlast a few late ticks, and leave most of its lease for a pinned restart.
 const RENEWALS_PER_LEASE: f64 = 10.0;
@@ -57,8 +59,8 @@ pub struct Engine {
     /// When the ceiling last refused, which it does while the law is not engaged.
     capped_at: Option<Duration>,
     warnings: WarningTracker,
-    incidents: IncidentLog,
-    headroom: Gauge,
+    episodes: Episodes,
+    gauge: Gauge,
 }
 
 impl Engine {
@@ -78,8 +80,8 @@ impl Engine {
             leased_at: Duration::ZERO,
             capped_at: None,
             warnings: WarningTracker::default(),
-            incidents: IncidentLog::default(),
-            headroom: Gauge::default(),
+            episodes: Episodes::default(),
+            gauge: Gauge::default(),
         }
     }
 
@@ -128,6 +130,24 @@ impl Engine {
         }
     }
 
+    /// Takes on a capacity from long ago. It is only reported: nothing is refused by it.
+    pub fn recall(&mut self, now: Duration, capacity: Capacity) {
+        self.gauge.recall(now, capacity);
+    }
+
+    pub fn capacity(&self, now: Duration) -> Option<Capacity> {
+        self.gauge.capacity(now)
+    }
+
+    /// The one that has not ended yet.
+    pub fn episode(&self) -> Option<&Episode> {
+        self.episodes.open()
+    }
+
+    pub fn is_shedding(&self) -> bool {
+        self.stance.shedding
+    }
+
     /// A decision to admit counts only once every signal has had its say.
     fn law_has_decided(&self) -> bool {
         let is_pending = |reading: &Reading| reading.value == Err(Unknown::Pending);
@@ -152,13 +172,13 @@ impl Engine {
     pub fn step(&mut self, now: Duration, observation: &Observation) -> Output {
         let health = self.signals.observe(now, observation, self.decision.rate.is_some());
         let authority = self.authority(now);
-        let is_enforced = authority == Authority::Law && !self.service.dry_run;
         let situation = Situation {
             service: &self.service,
             signals: &self.signals,
-            is_enforced,
+            is_in_charge: authority == Authority::Law,
             eviction: self.eviction.terms(now),
         };
+        let is_enforced = situation.is_enforced();
         let was_under_ceiling = !self.decision.is_engaged()
             && self.stance.gate == self.decision.gate
             && self.stance.gate != Gate::OPEN;
@@ -199,27 +219,22 @@ impl Engine {
     }
 
     fn record(&mut self, now: Duration, observation: &Observation) -> Option<Event> {
-        self.headroom.step(now, &self.signals.demand, self.law.measured(), self.decision.calm_peak);
-        let shedding = self.stance.shedding.then(|| {
-            let began = self.incidents.open().map_or(now, |episode| episode.began);
-            let measured = self
-                .headroom
-                .read(now, true)
-                .filter(|it| it.age <= now.saturating_sub(began).as_secs_f64());
-            let capacity = measured.map(|it| it.capacity).or(self.decision.capacity);
-            Shedding {
-                keep: self.stance.gate.keep,
-                dry_run: self.service.dry_run,
-                cause: self.cause(now),
-                capacity,
-            }
+        self.gauge.step(now, &self.signals, self.law.measured(), &self.decision);
+        let shedding = self.stance.shedding.then(|| Shedding {
+            keep: self.stance.gate.keep,
+            dry_run: self.service.dry_run,
+            doubt: self.decision.doubt,
+            cause: self.cause(now),
+            capacity: (self.decision.delivering)
+                .map(|work| Rate(work / self.signals.demand.mean_cost())),
         });
-        self.incidents.step(now, (observation, self.service.unit()), shedding).map(
-            |turn| match turn {
-                Turn::Began(episode) => Event::Began(episode),
-                Turn::Ended(episode) => Event::Ended(episode),
-            },
-        )
+        let requests = &self.signals.requests;
+        let tallies = tally::so_far(observation, requests, self.service.unit());
+        let totals = Totals { at: now, tallies, responses: requests.responses };
+        self.episodes.step(totals, shedding).map(|turn| match turn {
+            Turn::Began(episode) => Event::Began(episode),
+            Turn::Ended(episode) => Event::Ended(episode),
+        })
     }
 
     /// Puts a pause or an override into effect, or renews its lease, without a new observation.
@@ -279,6 +294,7 @@ impl Engine {
                 .or(self.capped_at.map(|_| Rule::Ceiling))
                 .filter(|_| authority == Authority::Law && self.stance.shedding),
             signal: deciding.and_then(|it| Some((it.signal.clone(), it.value.clone().ok()?))),
+            usual_time: self.signals.requests.response_time(),
             admitting: self
                 .decision
                 .rate
@@ -296,9 +312,10 @@ impl Engine {
             rate: self.decision.rate,
             capacity: self.decision.capacity,
             headroom: self
-                .headroom
-                .read(now, self.stance.shedding && self.authority(now) == Authority::Law),
-            episode: self.incidents.open().cloned(),
+                .gauge
+                .headroom(now, self.stance.shedding && self.authority(now) == Authority::Law),
+            load: self.gauge.load,
+            tallies: self.episodes.last.unwrap_or_default().tallies,
             responses: self.signals.requests.responses,
             untimed_requests: self.signals.requests.untimed as u64,
             p0_overload: self.decision.p0_overload,

@@ -11,7 +11,9 @@ use super::{
     },
     observation::{Census, Connection, Endpoint, Place, Resources},
     reading::Reading,
-    tuning::{BASELINE_WINDOW, BEATEN, HORIZON, LONGEST_AVERAGE, RATE_SAMPLE, Seconds, TICK},
+    tuning::{
+        BASELINE_WINDOW, BEATEN, HORIZON, LONGEST_AVERAGE, PerSecond, RATE_SAMPLE, Seconds, TICK,
+    },
 };
 use crate::config::{Service, Signal, SignalKind};
 
@@ -79,6 +81,13 @@ impl Signals {
     pub fn are_fresh(&self, now: Duration) -> bool {
         let age = |at| now.saturating_sub(at).as_secs_f64();
         self.observed_at.is_some_and(|at| age(at) < OBSERVATION_LIFETIME)
+    }
+
+    /// The most that its CPUs would let the service do.
+    pub fn capacity_by_cpu(&self) -> Option<PerSecond> {
+        // A request cannot have used a CPU for longer than it took, whatever else the service does.
+        let least = self.cpu.count() / self.requests.backlog.usual_time;
+        self.utilisation.capacity_bound().map(|bound| bound.max(least)).filter(|it| it.is_finite())
     }
 
     pub fn probes(&self, now: Duration) -> Vec<Connection> {

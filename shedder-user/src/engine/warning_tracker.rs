@@ -55,6 +55,8 @@ impl WarningTracker {
         let kept = f64::from(!has_ended) * (-signals.demand.elapsed / WARNING_DELAY).exp();
         self.upper_losses =
             (kept * self.upper_losses + signals.requests.upper_losses).clamp(0.0, RATE_SAMPLE);
+        let may_reach_more =
+            is_enforced && service.unit() != Shed::Requests && service.evict.is_empty();
         let conditions = [
             decision.is_strained
                 && !decision.is_draining
@@ -64,11 +66,7 @@ impl WarningTracker {
             is_left_alone
                 && !decision.is_stalled
                 && over().any(|it| matches!(it.signal.kind, SignalKind::Latency { .. })),
-            decision.is_strained
-                && !decision.is_stalled
-                && decision.is_bypassed
-                && service.shed != Shed::Requests
-                && service.evict.is_empty(),
+            decision.is_strained && !decision.is_stalled && decision.is_bypassed && may_reach_more,
             self.upper_losses >= FEW,
         ];
         let demand = &signals.demand;
@@ -100,9 +98,7 @@ impl WarningTracker {
         if failing && self.warnings.is_empty() && !decision.p0_overload && !decision.is_draining {
             self.warnings.push(match demand.surging().contains(&true) {
                 _ if is_left_alone && decision.is_stalled => Warning::Stalled,
-                _ if decision.is_bypassed && service.shed != Shed::Requests => {
-                    Warning::OpenConnections
-                }
+                _ if decision.is_bypassed && may_reach_more => Warning::OpenConnections,
                 _ if is_refusing && is_enforced => Warning::Unrelieved,
                 _ if decision.is_engaged() && !is_enforced => {
                     Warning::Failing(Inaction::NotEnforced)
@@ -125,6 +121,7 @@ impl WarningTracker {
             decision.p0_overload.then_some(Warning::P0Overload),
             (unrelieved && !ungated && !self.warnings.contains(&Warning::Unrelieved))
                 .then_some(Warning::Unrelieved),
+            decision.doubt.filter(|_| service.dry_run).map(Warning::Unpredictable),
             marks_missing.then_some(Warning::MarksMissing),
         ];
         self.warnings.extend(for_status_only.into_iter().flatten());

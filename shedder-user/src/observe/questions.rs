@@ -27,8 +27,7 @@ pub fn as_connections(mut seen: Observation, service: &Service) -> Observation {
             ..TierCounters::default()
         }
     };
-    let connections = seen.counters.tiers.iter().map(|tier| tier.admitted + tier.would_shed);
-    seen.proxy_connections = Some(connections.sum());
+    seen.proxy_connections = Some(seen.counters.tiers);
     let tiers = seen.turns.take().unwrap_or_default().tiers.map(attempts);
     seen.counters = ServiceCounters { tiers, ..ServiceCounters::default() };
     let is_observed = |spec| service.observe_ports.iter().any(|it| it.overlap(spec).is_some());

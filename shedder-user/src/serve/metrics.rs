@@ -135,6 +135,7 @@ impl Snapshot {
             ("requests_shed", "Requests on open connections that were held, reset or given a 503", of_requests(ServiceStatus::may_shed_requests, |tier| tier.requests_shed)),
             ("requests_would_shed", "Requests admitted only because of dry-run", of_requests(ServiceStatus::may_shed_requests, |tier| tier.requests_would_shed)),
             ("untimed_requests", "Requests that could not be timed", self.per_service(|service| Some(service.untimed_requests as f64))),
+            ("unanswered_requests", "Requests whose client left, or whose server closed, before any answer", self.per_service(|service| Some(service.unanswered as f64))),
             ("untracked_segments", "Segments passed because their connection is not tracked", self.per_service(|service| service.sheds_requests().then_some(service.untracked as f64))),
             ("retries", "Attempts that were retransmissions of a refused one", self.per_tier(|tier| tier.retries)),
             ("retries_admitted", "Retransmissions of a refused attempt that were admitted", self.per_tier(|tier| tier.retries_admitted)),
@@ -164,6 +165,11 @@ impl Snapshot {
             let rule = leaf.status.rule.clone().unwrap_or_default();
             ([labels_of(leaf), vec![("by", by), ("rule", rule), ("signal", signal)]].concat(), 1.0)
         });
+        // An autoscaler finds a pod's metric by these two labels.
+        let loads = status.leaves().filter_map(|leaf| {
+            let pod = leaf.status.pod.iter().flat_map(|it| [("namespace", it.namespace.clone()), ("pod", it.name.clone())]);
+            Some((labels_of(leaf).into_iter().chain(pod).collect(), leaf.status.load?))
+        });
         let replicas = status.services.iter().filter_map(|it| Some((vec![("service", it.name.clone())], it.replicas.as_ref()?.len() as f64)));
         vec![
             ("cause", "Who decides the keep-tier, and the rule and the signal that the law goes by", causes.collect()),
@@ -174,6 +180,8 @@ impl Snapshot {
             ("capacity", "Connections or requests a second that the service is thought to manage, while engaged", self.per_service(|service| service.capacity)),
             ("headroom", "The share of the last measured capacity that is unused", self.per_service(|service| service.headroom)),
             ("headroom_age_seconds", "How long ago that capacity was measured", self.per_service(|service| service.headroom_age_seconds)),
+            ("load", "The work asked for, refused or not, over capacity; absent until there is a capacity", loads.collect()),
+            ("load_is_bound", "Whether capacity is only what the CPUs would allow, so that the load may be higher", self.per_service(|service| service.load.map(|_| service.load_is_bound.into()))),
             ("unhelpful", "Whether shedding is not lowering the pressure, or was stopped for that", flag(|service| service.unhelpful)),
             ("p0_overload", "Whether P0 alone is more than the service manages", flag(|service| service.p0_overload)),
             ("blind", "Whether traffic arrives whose overload no signal could show", flag(|service| service.blind.is_some())),

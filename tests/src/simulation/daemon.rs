@@ -5,7 +5,7 @@ use std::{collections::VecDeque, fmt::Write, net::Ipv4Addr, sync::Arc, time::Dur
 use shedder::{
     config::Source,
     engine::{
-        Engine, EvictionOrder, Observation, Output, QUICK_TICK, TICK,
+        Engine, Episode, EvictionOrder, Observation, Output, QUICK_TICK, TICK,
         observation::{self, CpuTotals, Endpoint, Place, Resources, Stalls, Summed},
     },
     observe::Conversations,
@@ -34,6 +34,7 @@ pub struct Daemon {
     accepted: Vec<usize>,
     /// For each tier, those that were open at the last count, with the busiest last.
     evictable: [Vec<usize>; 4],
+    busy_at_onset: Seconds,
     is_traced: bool,
 }
 
@@ -52,6 +53,7 @@ impl Daemon {
             census_due: 0.0,
             accepted: Vec::new(),
             evictable: Default::default(),
+            busy_at_onset: 0.0,
             is_traced,
         }
     }
@@ -79,11 +81,12 @@ impl Simulation<'_> {
         let mut daemon = self.daemon.take().expect("only a daemon ticks");
         let (observation, mut closing) = self.observe(&mut daemon);
         let output = daemon.engine.step(uptime(self.now), &observation);
-        self.record(&daemon, &output);
+        self.record(&mut daemon, &output);
         if let Some(gate) = output.gate {
             daemon.kernel.set_gate(self.now, gate);
         }
-        if let Some(EvictionOrder { tier, count }) = output.evictions {
+        let is_dry_run = daemon.engine.service().dry_run;
+        if let Some(EvictionOrder { tier, count }) = output.evictions.filter(|_| !is_dry_run) {
             let candidates = &mut daemon.evictable[tier.index()];
             let chosen = candidates.split_off(candidates.len().saturating_sub(count));
             let is_open = |it: &&usize| !self.connections[**it].server_has_closed;
@@ -179,7 +182,7 @@ impl Simulation<'_> {
         daemon.evictable.each_ref().map(Vec::len)
     }
 
-    fn record(&mut self, daemon: &Daemon, output: &Output) {
+    fn record(&mut self, daemon: &mut Daemon, output: &Output) {
         let (now, outcome) = (self.now, &mut self.outcome);
         let mut log = |line: &dyn std::fmt::Display| {
             writeln!(outcome.log, "{now:.3} {line}").expect("a string takes it");
@@ -197,7 +200,22 @@ impl Simulation<'_> {
             log(&format!("keep={}{}", summary.keep, known.chain(rates).collect::<String>()));
         }
         outcome.p0_overload_ticks += u32::from(summary.p0_overload);
+        if now < self.workload.onset {
+            (outcome.tallies[0], daemon.busy_at_onset) =
+                (summary.tallies, self.workers.busy_time());
+        }
+        if let Some(episode) = daemon.engine.episode() {
+            outcome.episodes.pop_if(|it| it.began == episode.began);
+            outcome.episodes.push(Episode {
+                timeline: Default::default(),
+                cause: episode.cause.clone(),
+                ..*episode
+            });
+        }
         if now < self.workload.end {
+            let offered = (now - self.workload.onset) * self.workload.workers as f64;
+            outcome.utilisation = (self.workers.busy_time() - daemon.busy_at_onset) / offered;
+            (outcome.tallies[1], outcome.load) = (summary.tallies, summary.load);
             (outcome.headroom, outcome.warnings) =
                 (summary.headroom.map(|it| it.share), summary.warnings);
         }

@@ -3,6 +3,8 @@
 //! Times are in seconds from the start. Loads count work, in shares of the server's capacity.
 
 pub mod families;
+pub mod fleet;
+pub mod forecast;
 pub mod http;
 pub mod ideal;
 pub mod named;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use shedder::engine::Warning;
+use shedder::engine::{Episode, Load, Warning, tally::Tallies};
 
 use super::{Request, Seconds, Share};
 
@@ -47,6 +47,12 @@ pub struct Outcome {
     /// What it said when the last request had been made.
     pub warnings: Vec<Warning>,
     pub headroom: Option<Share>,
+    pub load: Option<Load>,
+    /// Its own totals at the onset, and then.
+    pub tallies: [Tallies; 2],
+    pub episodes: Vec<Episode>,
+    /// The share of the workers' time that was used, from the onset until then.
+    pub utilisation: Share,
 }
 
 impl Outcome {

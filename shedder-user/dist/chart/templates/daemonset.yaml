@@ -28,6 +28,7 @@ spec:
           args:
             - run
             - --kubernetes
+            - --state-dir=/var/lib/shedder
             - --metrics={{ if .Values.podMonitor.enabled }}[::]{{ else }}127.0.0.1{{ end }}:{{ .Values.metrics.port }}
             {{- if index .Values "dry-run" }}
             - --dry-run
@@ -65,11 +66,14 @@ spec:
           volumeMounts:
             - { name: config, mountPath: /etc/shedder, readOnly: true }
             - { name: run, mountPath: /run/shedder }
+            - { name: state, mountPath: /var/lib/shedder }
             - { name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true }
       volumes:
         - name: config
           configMap: { name: {{ .Release.Name }} }
         - name: run
           emptyDir: {}
+        - name: state
+          hostPath: { path: {{ .Values.stateDirectory | quote }}, type: DirectoryOrCreate }
         - name: cgroups
           hostPath: { path: /sys/fs/cgroup, type: Directory }

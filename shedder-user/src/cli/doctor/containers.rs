@@ -40,6 +40,7 @@ pub fn examine(findings: &mut Findings, service: &Service) -> Option<Service> {
                     namespace,
                     probed_ports: Vec::new(),
                     untimed: None,
+                    tenant: None,
                 });
             }
             None => {}

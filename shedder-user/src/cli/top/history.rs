@@ -29,7 +29,7 @@ pub struct History {
     /// By service, newest first.
     pub rates: HashMap<String, VecDeque<Rates>>,
     /// By service, of the last few seconds.
-    pub responses: HashMap<String, [Histogram; 4]>,
+    pub responses: HashMap<String, [(Histogram, f64); 4]>,
 }
 
 fn counts(service: &ServiceStatus, tier: usize) -> [u64; 2] {
@@ -63,7 +63,10 @@ impl History {
             for ((recent, now), then) in
                 recent.iter_mut().zip(service.responses()).zip(earlier.responses())
             {
-                *recent = now.plus(&then, -1.0).plus(recent, kept);
+                *recent = (
+                    now.0.plus(&then.0, -1.0).plus(&recent.0, kept),
+                    now.1 - then.1 + kept * recent.1,
+                );
             }
             let rates = self.rates.entry(service.name.clone()).or_default();
             rates.truncate(KEPT - 1);

@@ -7,7 +7,7 @@ use super::history::{History, Rates};
 use crate::{
     cli::status::{headline, headroom, responses, verdict},
     status::{ServiceStatus, SignalStatus},
-    text::printable,
+    text::{printable, sparkline},
 };
 
 const LISTED_SERVICES: usize = 4;
@@ -154,11 +154,7 @@ fn tiers<'a>(
     });
     let row = |tier: Tier| {
         let column = |kind: usize| {
-            let level = |rates: &&Rates| {
-                [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█']
-                    [(8.0 * rates[tier.index()][kind] / peaks[kind]).ceil() as usize]
-            };
-            let graph: String = rates.iter().rev().map(level).collect();
+            let graph = sparkline(rates.iter().rev().map(|it| it[tier.index()][kind]), peaks[kind]);
             format!(
                 "{graph:>length$} {:>10.0}",
                 rates.first().map_or(0.0, |now| now[tier.index()][kind])

@@ -113,6 +113,7 @@ mod tests {
             namespace: number.into(),
             probed_ports,
             untimed: None,
+            tenant: None,
         };
         Member {
             replica,

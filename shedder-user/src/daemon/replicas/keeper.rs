@@ -227,6 +227,7 @@ impl Keeper {
                         namespace,
                         probed_ports,
                         untimed: None,
+                        tenant: None,
                     };
                     let member = Member {
                         replica,
@@ -293,6 +294,7 @@ impl Keeper {
                 namespace,
                 probed_ports: pod.probed_ports.clone(),
                 untimed: None,
+                tenant: Some(pod.namespace.clone()),
             };
             let member = Member {
                 replica,

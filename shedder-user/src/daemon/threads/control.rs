@@ -3,7 +3,7 @@
 //! It runs at real-time priority, so it reads no file or socket and waits on no other thread.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     sync::{
         Arc,
         mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender},
@@ -15,8 +15,8 @@ use shedder_common::{Tier, gate::LEASE, rules::ServiceId};
 
 use super::{
     messages::{
-        Command, ControlReport, Dated, News, Round, Scraped, ServiceReport, ToControl, ToDiscovery,
-        ToObserver,
+        Command, ControlReport, Dated, Findings, News, Round, Scraped, ServiceReport, ToControl,
+        ToDiscovery, ToObserver,
     },
     services::PerService,
 };
@@ -25,9 +25,8 @@ use crate::{
     config::Scrape,
     daemon::{plan::Slot, selection::Selection},
     datapath::{Gates, Memories},
-    engine::{Engine, Event, Memory, Output, Override, TICK, Unknown},
+    engine::{Capacity, Engine, Episode, Event, Memory, Output, Override, TICK, Unknown},
     observe::{Finding, scrape::PATIENCE},
-    status::INCIDENTS_KEPT,
 };
 
 const CHANGES_KEPT: usize = 16;
@@ -35,13 +34,6 @@ const CHANGES_KEPT: usize = 16;
 const LONGEST_SLEEP: Duration = Duration::from_nanos(LEASE / 8);
 
 const MEMORY_PERIOD: Duration = Duration::from_millis(250);
-
-/// Adds to a list that reports share, and drops the oldest beyond `most`.
-fn keep_last<T: Clone>(list: &mut Arc<VecDeque<T>>, most: usize, item: T) {
-    let list = Arc::make_mut(list);
-    list.drain(..list.len().saturating_sub(most - 1));
-    list.push_back(item);
-}
 
 struct Controlled {
     engine: Engine,
@@ -65,6 +57,11 @@ impl Controlled {
         }
     }
 
+    fn open_episode(&self, slot: &Slot, is_last: bool) -> Option<Dated> {
+        let (episode, is_shedding) = (self.engine.episode()?.clone(), self.engine.is_shedding());
+        Some(Dated { slot: slot.clone(), began: self.began, episode, is_shedding, is_last })
+    }
+
     fn announce(&mut self, event: Event) {
         let level = match event {
             Event::Changed { .. } => log::Level::Debug,
@@ -77,7 +74,9 @@ impl Controlled {
         }
         if matches!(event, Event::Changed { .. }) {
             self.since = SystemTime::now();
-            keep_last(&mut self.changes, CHANGES_KEPT, (self.since, event));
+            let changes = Arc::make_mut(&mut self.changes);
+            changes.drain(..changes.len().saturating_sub(CHANGES_KEPT - 1));
+            changes.push_back((self.since, event));
         }
     }
 }
@@ -158,7 +157,9 @@ pub struct Control {
     standing: Vec<(Selection, Option<(Tier, Deadline)>)>,
     held_open: Vec<ServiceId>,
     recalled: Vec<(ServiceId, Memory)>,
-    incidents: Arc<VecDeque<Dated>>,
+    capacities: HashMap<u64, Capacity>,
+    /// Episodes that have yet to be collected.
+    ended: Vec<Dated>,
     punctuality: Punctuality,
     enforced_at: Duration,
     pulsed_at: Duration,
@@ -173,7 +174,8 @@ impl Control {
             standing: Vec::new(),
             held_open: Vec::new(),
             recalled: Vec::new(),
-            incidents: Arc::default(),
+            capacities: HashMap::new(),
+            ended: Vec::new(),
             punctuality: Punctuality::default(),
             enforced_at: Duration::ZERO,
             pulsed_at: Duration::ZERO,
@@ -197,6 +199,11 @@ impl Control {
                     let _ = done.send(());
                 }
                 Ok(ToControl::Describe(reply)) => _ = reply.send(self.describe()),
+                Ok(ToControl::Collect(reply)) => {
+                    if let Err(Findings { episodes, .. }) = reply.send(self.collect()) {
+                        self.ended = episodes.into_iter().filter(|it| it.is_last).collect();
+                    }
+                }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -218,15 +225,13 @@ impl Control {
                 output.gate = output.gate.filter(|_| !self.held_open.contains(&slot.id));
                 for event in &output.events {
                     if let Event::Ended(episode) = event {
-                        keep_last(
-                            &mut self.incidents,
-                            INCIDENTS_KEPT,
-                            Dated {
-                                slot: slot.clone(),
-                                began: state.began,
-                                episode: episode.clone(),
-                            },
-                        );
+                        self.ended.push(Dated {
+                            slot: slot.clone(),
+                            began: state.began,
+                            episode: Episode::clone(episode),
+                            is_shedding: false,
+                            is_last: true,
+                        });
                     }
                 }
                 self.outlets.carry_out(round.at, slot, state, output);
@@ -254,30 +259,23 @@ impl Control {
 
     fn obey(&mut self, command: Command) {
         match command {
-            Command::Resume { memories, recalled } => {
+            Command::Resume { memories, recalled, capacities } => {
                 (self.outlets.memories, self.recalled) = (memories, recalled);
+                self.capacities = capacities;
             }
             Command::Configure(plan) => {
                 let recalled = std::mem::take(&mut self.recalled);
                 // An overload may be what ends a replica.
-                for (slot, state) in self
-                    .services
-                    .0
-                    .iter()
-                    .filter(|(old, _)| !plan.slots.iter().any(|new| new.is(old)))
-                {
-                    if let Some(episode) = state.engine.summary(clock::now()).episode {
-                        keep_last(
-                            &mut self.incidents,
-                            INCIDENTS_KEPT,
-                            Dated { slot: slot.clone(), began: state.began, episode },
-                        );
-                    }
-                }
+                let stays = |old: &Slot| plan.slots.iter().any(|new| new.is(old));
+                let going = self.services.0.iter().filter(|(slot, _)| !stays(slot));
+                self.ended.extend(going.filter_map(|(slot, state)| state.open_episode(slot, true)));
                 let gone = self.services.configure(&plan, |slot| {
                     let mut engine = Engine::new(slot.service.clone(), clock::coarse_step());
                     if let Some((_, memory)) = recalled.iter().find(|(id, _)| *id == slot.id) {
                         engine.resume(clock::now(), memory);
+                    }
+                    if let Some(capacity) = self.capacities.remove(&slot.identity) {
+                        engine.recall(clock::now(), capacity);
                     }
                     let (since, changes) = (SystemTime::now(), Arc::default());
                     let mut state = Controlled {
@@ -324,12 +322,21 @@ impl Control {
             }
             Command::Stop => {
                 for (slot, mut state) in self.services.0.drain(..) {
+                    self.ended.extend(state.open_episode(&slot, true));
                     if !self.outlets.remember(clock::now(), &slot, &mut state) {
                         self.outlets.open([slot.id]);
                     }
                 }
             }
         }
+    }
+
+    fn collect(&mut self) -> Findings {
+        let (now, services) = (clock::now(), || self.services.0.iter());
+        let mut episodes = std::mem::take(&mut self.ended);
+        episodes.extend(services().filter_map(|(slot, state)| state.open_episode(slot, false)));
+        let capacities = services().map(|(slot, state)| (slot.clone(), state.engine.capacity(now)));
+        Findings { episodes, capacities: capacities.collect() }
     }
 
     fn describe(&self) -> ControlReport {
@@ -339,12 +346,10 @@ impl Control {
             summary: state.engine.summary(now),
             overridden: state.overridden.filter(|(_, until)| now < until.at),
             since: state.since,
-            began: state.began,
             changes: state.changes.clone(),
         };
         ControlReport {
             services: self.services.0.iter().map(describe).collect(),
-            incidents: self.incidents.clone(),
             ticks: self.punctuality.ticks,
             late_ticks: self.punctuality.late,
             cpu_time: clock::thread_cpu(),

@@ -1,7 +1,7 @@
 //! What the threads say to each other.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -18,7 +18,7 @@ use crate::{
     },
     datapath::Memories,
     discovery::ServiceScope,
-    engine::{Episode, Event, EvictionOrder, Known, Memory, Observation, Summary},
+    engine::{Capacity, Episode, Event, EvictionOrder, Known, Memory, Observation, Summary},
     observe::Finding,
     status::ShedSource,
 };
@@ -29,6 +29,8 @@ pub enum Command {
     Resume {
         memories: Option<Memories>,
         recalled: Vec<(ServiceId, Memory)>,
+        /// By a service's identity.
+        capacities: HashMap<u64, Capacity>,
     },
     Configure(Plan),
     /// Keeps these gates open until the next `HoldOpen` or `Configure`.
@@ -58,6 +60,7 @@ pub enum ToControl {
     /// Answered once it is in force.
     Command(Command, oneshot::Sender<()>),
     Describe(oneshot::Sender<ControlReport>),
+    Collect(oneshot::Sender<Findings>),
 }
 
 /// One tick's observations.
@@ -74,18 +77,25 @@ pub struct Scraped {
 
 pub struct ControlReport {
     pub services: Vec<ServiceReport>,
-    /// Those that have ended, oldest first.
-    pub incidents: Arc<VecDeque<Dated>>,
     pub ticks: u64,
     pub late_ticks: u64,
     pub cpu_time: Duration,
 }
 
-#[derive(Clone)]
+/// What is worth keeping.
+pub struct Findings {
+    /// Those that have ended since the last time, and then those that have not.
+    pub episodes: Vec<Dated>,
+    pub capacities: Vec<(Slot, Option<Capacity>)>,
+}
+
 pub struct Dated {
     pub slot: Slot,
     pub began: SystemTime,
     pub episode: Episode,
+    pub is_shedding: bool,
+    /// Whether no more will be heard of it.
+    pub is_last: bool,
 }
 
 pub struct ServiceReport {
@@ -94,8 +104,6 @@ pub struct ServiceReport {
     pub overridden: Option<(Tier, Deadline)>,
     /// When the keep-tier or `shedding` last changed.
     pub since: SystemTime,
-    /// When its last episode began.
-    pub began: SystemTime,
     pub changes: Arc<VecDeque<(SystemTime, Event)>>,
 }
 
@@ -121,7 +129,9 @@ pub enum News {
 #[derive(Default)]
 pub struct Notes {
     pub scope: Option<String>,
+    /// Since the start, and in the latest episode.
     pub most_shed: Vec<ShedSource>,
+    pub lately_shed: Vec<ShedSource>,
     pub closed: Closed,
     pub warnings: Vec<String>,
 }

@@ -19,5 +19,5 @@ mod scraper;
 mod services;
 mod start;
 
-pub use messages::{Command, ControlReport, Dated, Notes, ServiceReport};
+pub use messages::{Command, ControlReport, Dated, Findings, Notes, ServiceReport};
 pub use start::{Threads, spawn};

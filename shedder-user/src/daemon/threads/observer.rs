@@ -148,7 +148,7 @@ impl Observer {
             let refused = counters.tiers.iter().map(|it| it.shed + it.would_shed);
             let refused_turns =
                 turns.iter().flat_map(|it| it.tiers).map(|it| it.shed + it.would_shed);
-            state.shed_sources.apportion(refused.chain(refused_turns).sum());
+            state.shed_sources.apportion(now, refused.chain(refused_turns).sum());
             counted.push((&*slot, state, counters, turns));
         }
         // Services share a listing of the queues. Were it older than their counters, what arrived
@@ -173,7 +173,8 @@ impl Observer {
     fn describe(&self) -> Vec<(Slot, Notes)> {
         let notes = |state: &Observed| Notes {
             scope: state.watcher.scope().map(ServiceScope::describe),
-            most_shed: state.shed_sources.top(),
+            most_shed: state.shed_sources.since_start.top(),
+            lately_shed: state.shed_sources.lately.top(),
             closed: state.closed.clone(),
             warnings: state.watcher.warnings(),
         };

@@ -18,7 +18,9 @@ use tokio::sync::{
 use super::{
     control::{Control, Outlets},
     discovery::Discovery,
-    messages::{Command, ControlReport, Notes, ToControl, ToDiscovery, ToObserver, ToResources},
+    messages::{
+        Command, ControlReport, Findings, Notes, ToControl, ToDiscovery, ToObserver, ToResources,
+    },
     observer::Observer,
     priority, resources, scraper,
 };
@@ -151,6 +153,12 @@ impl Threads {
     pub async fn report(&self) -> Result<ControlReport> {
         let (tell, reply) = oneshot::channel();
         let _ = self.control.try_send(ToControl::Describe(tell));
+        answer(reply, "control").await
+    }
+
+    pub async fn findings(&self) -> Result<Findings> {
+        let (tell, reply) = oneshot::channel();
+        let _ = self.control.try_send(ToControl::Collect(tell));
         answer(reply, "control").await
     }
 

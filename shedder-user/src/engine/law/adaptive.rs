@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     config::{Combine, Rate, Shed, SignalKind},
-    engine::{Gate, Rule, memory::Learnt, reading::Reading, tuning::*},
+    engine::{Capacity, Doubt, Gate, Rule, memory::Learnt, reading::Reading, tuning::*},
 };
 
 /// The word of one engaged regulator.
@@ -65,8 +65,8 @@ impl Adaptive {
         }
     }
 
-    pub(super) fn measured(&self) -> Option<(PerSecond, Seconds)> {
-        self.ceiling.measured.map(|it| (it.capacity, it.age))
+    pub(super) fn measured(&self) -> Option<Capacity> {
+        self.ceiling.measured.map(|it| Capacity { rate: Rate(it.capacity), age: it.age })
     }
 
     pub(in crate::engine) fn remember(&self, learnt: &mut Learnt) {
@@ -104,7 +104,10 @@ impl Adaptive {
             return self.under_ceiling(situation, decision);
         };
         // With no surge, the service may be in a slow spell.
-        if let Some(capacity) = measured.filter(|_| situation.is_enforced && rule != Rule::Backlog)
+        let measured = measured.filter(|_| {
+            decision.doubt.is_none_or(|it| it == Doubt::ClientsWait || it == Doubt::Retries)
+        });
+        if let Some(capacity) = measured.filter(|_| situation.is_in_charge && rule != Rule::Backlog)
         {
             self.ceiling.note_capacity(capacity, situation.signals.requests.response_time());
         }
@@ -112,14 +115,18 @@ impl Adaptive {
         let rate = (allowance.rate - ungated).max(0.0);
         Decision {
             gate: self.spend(rate, assured, situation),
-            shedding: self.keep < Tier::P3 || self.quiet_for < TREND_WINDOW,
+            shedding: self.keep < Tier::P3
+                || self.quiet_for < TREND_WINDOW
+                || decision.doubt == Some(Doubt::ClientsWait),
             deciding: signal,
             rule: Some(rule),
             rate: Some(Rate(rate / demand.mean_cost())),
             capacity: Some(Rate((allowance.capacity - ungated).max(0.0) / demand.mean_cost())),
+            delivering: measured,
             p0_overload: self.keep == Tier::P0
                 && demand.load()[0] > allowance.capacity
-                && !decision.is_stalled,
+                && !decision.is_stalled
+                && decision.doubt.is_none(),
             released: None,
             ..decision
         }
@@ -136,7 +143,7 @@ impl Adaptive {
         decision.is_provisional = self.inherited_for.is_some();
 
         let capacity = self.ceiling.capacity(situation);
-        let context = Context { demand, capacity, is_enforced: situation.is_enforced };
+        let context = Context { demand, capacity, is_enforced: situation.is_enforced() };
         let subjects = [Subject::in_kernel(situation), Subject::in_server(situation)];
         let mut rulings = Vec::new();
         for (regulator, subject) in self.regulators.iter_mut().zip(subjects) {
@@ -158,6 +165,7 @@ impl Adaptive {
             if let Some((allowance, cut)) = allowance.zip(regulator.cut()) {
                 decision.is_strained |= cut.strained_for > TREND_WINDOW;
                 decision.is_bypassed |= cut.is_bypassed();
+                decision.doubt = decision.doubt.or(cut.forecast.doubt);
                 decision.is_draining |= subject.backlog.window(TREND_WINDOW).whole.excess()
                     < -ALIKE_SHARE * subject.backlog.throughput();
                 let signal = Some(subject.signal.signal.kind.clone());

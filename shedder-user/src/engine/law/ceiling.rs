@@ -58,10 +58,7 @@ impl Ceiling {
     /// The most that the service is known to manage.
     pub fn capacity(&self, Situation { signals, .. }: &Situation) -> Option<PerSecond> {
         let requests = &signals.requests;
-        // A request cannot have used a CPU for longer than it took, whatever else the service does.
-        let least = signals.cpu.count() / requests.backlog.usual_time;
-        let by_cpu = signals.utilisation.capacity_bound().map(|bound| bound.max(least));
-        let bounds = [by_cpu, requests.capacity_bound()];
+        let bounds = [signals.capacity_by_cpu(), requests.capacity_bound()];
         let bound = bounds.into_iter().flatten().filter(|it| it.is_finite()).reduce(f64::min);
         let known = self.measured.map(|it| it.capacity).or(bound)?;
         Some(known.max(signals.demand.usual()))

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::{Decision, Situation, adaptive::Adaptive, ladder::Ladder};
-use crate::{config, engine::memory::Learnt};
+use crate::{
+    config,
+    engine::{Capacity, memory::Learnt},
+};
 
 pub enum Law {
     Adaptive(Box<Adaptive>),
@@ -24,8 +27,7 @@ impl Law {
         }
     }
 
-    /// The capacity as it was last measured, and how long ago.
-    pub fn measured(&self) -> Option<(f64, f64)> {
+    pub fn measured(&self) -> Option<Capacity> {
         match self {
             Self::Adaptive(adaptive) => adaptive.measured(),
             Self::Ladder(_) => None,

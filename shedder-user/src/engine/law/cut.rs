@@ -5,6 +5,7 @@
 //! ```
 
 use super::{
+    forecast::Forecast,
     limiter::{Allowance, Limiter},
     subject::Subject,
 };
@@ -14,6 +15,7 @@ use crate::engine::{Rule, measure::Demand, tuning::*};
 pub(super) struct Cut {
     pub rule: Rule,
     pub limiter: Limiter,
+    pub forecast: Forecast,
     pub seconds: Seconds,
     /// For how long nothing has been refused, and for how long the queue has been far over its target.
     pub quiet_for: Seconds,
@@ -32,6 +34,7 @@ impl Cut {
         Self {
             rule,
             limiter,
+            forecast: Forecast::default(),
             seconds: 0.0,
             quiet_for: 0.0,
             strained_for: 0.0,
@@ -66,24 +69,30 @@ impl Cut {
             subject.is_prompt && queued < FEW * target && self.seconds > backlog.averaging_time();
         if is_no_queue || queued < BUSY_SHARE * target {
             self.limiter.probe(demand, horizon);
+        } else if !is_enforced {
+            self.forecast.measure(subject, demand, &mut self.limiter);
         } else if !backlog.is_stalled() {
             let delivered = backlog.delivered(demand.arrived);
             self.limiter.measure(delivered, demand.elapsed, SURGE * backlog.averaging_time());
         }
         let capacity = self.limiter.capacity();
+        let held =
+            if is_enforced { queued } else { self.forecast.queue(subject, demand, capacity) };
         // A short accept queue overflows before a slow correction takes effect.
         let lasts =
             subject.room.filter(|_| subject.is_in_kernel).map_or(f64::MAX, |room| room / capacity);
         let correction =
-            (target - queued) / (horizon.min(2.0 * lasts.max(TICK.as_secs_f64())) * share);
+            (target - held) / (horizon.min(2.0 * lasts.max(TICK.as_secs_f64())) * share);
 
         let lasted = |so_far: Seconds, holds| if holds { so_far + demand.elapsed } else { 0.0 };
         let (is_far_over, fitting) = (queued > SPIKE * target, FITTING_SHARE * capacity);
-        self.strained_for =
-            lasted(self.strained_for, is_far_over && -correction > ALIKE_SHARE * capacity);
+        self.strained_for = lasted(
+            self.strained_for,
+            is_far_over && (!is_enforced || -correction > ALIKE_SHARE * capacity),
+        );
         self.quiet_for = lasted(
             self.quiet_for,
-            demand.refused == 0 && (!is_far_over || demand.load()[3] < fitting),
+            demand.refused == 0 && (!is_far_over || is_enforced && demand.load()[3] < fitting),
         );
         let has_fallen = self.has_fallen(subject, queued > target / 2.0);
         self.fallen_for = lasted(self.fallen_for, has_fallen);
@@ -92,13 +101,13 @@ impl Cut {
             lasted(self.bypassed_ago, bypassing < capacity.min(backlog.proven) / 2.0);
         self.seconds += demand.elapsed;
 
-        // With no effect on the backlog, working it off would count everything as shed.
-        let correction = if is_enforced { correction } else { correction.max(0.0) };
         // Clients that gave up have left the count, but a silent server may still be working for them.
-        let correction = if backlog.is_stalled() { correction.min(0.0) } else { correction };
+        let correction =
+            if backlog.is_stalled() && is_enforced { correction.min(0.0) } else { correction };
         // Tiers that fit are spared, unless the wait is dangerous and refusing them would shorten it.
-        let is_bearable =
-            backlog.wait_at(drain_rate) < NEARLY_FULL * subject.trigger || self.is_bypassed();
+        let wait = backlog.wait_at(drain_rate)
+            - (queued - held) / drain_rate.max(LEAST_RATE) * f64::from(!is_enforced);
+        let is_bearable = wait < NEARLY_FULL * subject.trigger || self.is_bypassed();
         let assured = f64::from(is_bearable) * fitting;
         Allowance {
             rate: capacity + correction,

@@ -5,7 +5,7 @@ use shedder_common::Tier;
 use crate::{
     config::{Combine, Rate, Service, SignalKind},
     engine::{
-        Gate, ReleaseReason, Rule, TICK,
+        Doubt, Gate, ReleaseReason, Rule, TICK,
         eviction::Terms,
         measure::Demand,
         reading::Reading,
@@ -18,12 +18,17 @@ use crate::{
 pub struct Situation<'a> {
     pub service: &'a Service,
     pub signals: &'a Signals,
-    /// False while dry-run, pause or an override keeps decisions from taking effect.
-    pub is_enforced: bool,
+    /// False during a pause or an override.
+    pub is_in_charge: bool,
     pub eviction: Terms,
 }
 
 impl Situation<'_> {
+    /// Whether decisions take effect.
+    pub fn is_enforced(&self) -> bool {
+        self.is_in_charge && !self.service.dry_run
+    }
+
     /// The first such signal that is known.
     pub(super) fn reading(&self, is_wanted: impl Fn(&SignalKind) -> bool) -> Option<&Reading> {
         self.signals.readings().iter().find(|it| it.value.is_ok() && is_wanted(&it.signal.kind))
@@ -47,6 +52,10 @@ pub struct Decision {
     /// The requests a second being admitted, and what the service is thought to manage.
     pub rate: Option<Rate>,
     pub capacity: Option<Rate>,
+    /// The work that it delivers as the bottleneck, once that has been measured.
+    pub delivering: Option<PerSecond>,
+    /// Why a decision that is not enforced says little of what enforcing it would do.
+    pub doubt: Option<Doubt>,
     /// The most that the service has delivered in calm since its capacity was measured. Zero while the law is engaged.
     pub calm_peak: PerSecond,
     /// Whether the law is engaged and the service is still far over a limit.

@@ -8,6 +8,7 @@ mod ceiling;
 mod choice;
 mod cut;
 mod decision;
+mod forecast;
 mod ladder;
 mod level;
 mod limiter;

@@ -60,6 +60,8 @@ pub struct Demand {
     pub connected: Requests,
     /// That, and the work of the requests that came over open ones.
     pub arrived: Requests,
+    /// The part of that which only a dry run let in.
+    pub spared: Requests,
     /// What the gate turned down, dry-run or not.
     pub refused: u64,
     /// Attempts from exempt sources.
@@ -86,6 +88,7 @@ impl Demand {
         (self.elapsed, self.exempt, self.datagram_bytes) =
             (elapsed, growth.exempt, growth.datagram_bytes);
         (self.connections, self.connected, self.arrived, self.refused) = (0.0, 0.0, 0.0, 0);
+        self.spared = 0.0;
         for (index, (tier, counts)) in self.tiers.iter_mut().zip(&growth.tiers).enumerate() {
             let TierCounters { admitted, shed, would_shed, retries, watched, completed, .. } =
                 *counts;
@@ -114,6 +117,8 @@ impl Demand {
             self.connections += connections;
             self.connected += connections * tier.cost;
             self.arrived += (connections + taken as f64 + ungated) * tier.cost;
+            let spared = would_shed as f64 * got_in;
+            self.spared += (spared + turns.would_shed as f64) * tier.cost;
             let count = connections + taken as f64 + ungated;
             self.mean_cost.add(count * tier.cost, count, elapsed / window / 4.0);
             tier.asked = (passed + shed).saturating_sub(retries) as f64 * tier.completion()
@@ -168,6 +173,10 @@ impl Demand {
 
     pub fn asked(&self) -> Requests {
         self.tiers.iter().map(|tier| tier.asked).sum()
+    }
+
+    pub fn asked_work(&self) -> Requests {
+        self.tiers.iter().map(|tier| tier.asked * tier.cost).sum()
     }
 
     /// For each tier, the requests that one admitted attempt brings.

@@ -109,6 +109,8 @@ pub struct InFlight {
     /// The requests of P0 and P1 that were lost or overdue on this tick, less what may be by chance.
     pub upper_losses: Requests,
     pub responses: [Histogram; 4],
+    /// For each tier, the requests so far whose client left, or whose server closed, before any answer.
+    pub unanswered: [Requests; 4],
     pub untimed: f64,
 }
 
@@ -121,8 +123,14 @@ impl InFlight {
         context: Context,
     ) {
         if let Some(Err(why)) = news.as_ref().filter(|it| !matches!(it, Err(Unknown::Pending))) {
-            let Self { responses, untimed, .. } = *self;
-            *self = Self { state: Some(Err(why.clone())), responses, untimed, ..Self::default() }
+            let Self { responses, unanswered, untimed, .. } = *self;
+            *self = Self {
+                state: Some(Err(why.clone())),
+                responses,
+                unanswered,
+                untimed,
+                ..Self::default()
+            }
         }
         (self.now, self.context) = (now, context);
         self.tick = Flow { seconds: elapsed, ..Flow::default() };
@@ -147,6 +155,10 @@ impl InFlight {
             && !std::mem::replace(&mut request.has_first_byte, true)
         {
             self.finished.add(at, latency, request.weight);
+            // A FIN right behind its request only says that the client has no more to send.
+            let is_unanswered = kind == Closed || kind == GaveUp && latency > UPLOAD_TIME;
+            self.unanswered[request.tier] +=
+                f64::from(is_unanswered && request.has_joined) * request.weight;
         }
         match kind {
             Asked { .. } => {}

@@ -7,7 +7,8 @@ use shedder_common::Tier;
 
 use crate::{
     explain::{Explanation, Question},
-    status::{Incident, Status},
+    incidents::Incident,
+    status::Status,
 };
 
 pub const MAX_REQUEST_BYTES: usize = 64 << 10;

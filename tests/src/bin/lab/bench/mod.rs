@@ -7,6 +7,7 @@ mod calls;
 mod containers;
 mod daemon;
 mod figures;
+mod forecast;
 mod hooks;
 mod packet;
 mod plot;
@@ -37,6 +38,8 @@ enum Which {
     Hooks,
     /// A thousand simulated workloads, against no protection and an ideal queue
     Score,
+    /// Such workloads in a dry run beside enforcement; `load`; and an autoscaler
+    Forecast,
     /// Such workloads on real sockets, beside the simulation
     Sockets,
     /// The host's CPU time for each refused connection, beside nftables, nginx and HAProxy
@@ -63,6 +66,8 @@ enum Which {
     Apps,
     /// WordPress and nginx under calm, bursty traffic, with reloads and a busy neighbour; a round is a minute
     Calm,
+    /// WordPress under a crawler, in a dry run and enforced; it also writes an incident's page
+    Rehearsal,
 }
 
 #[derive(clap::Args)]
@@ -83,7 +88,7 @@ pub struct Bench {
     /// For `servers` and `sockets`, keep the daemons' logs in this directory
     #[arg(long, value_name = "DIR")]
     logs: Option<PathBuf>,
-    #[command(flatten, next_help_heading = "For `score`")]
+    #[command(flatten, next_help_heading = "For `score` and `forecast`")]
     score: score::Options,
     #[command(flatten, next_help_heading = "For `servers`")]
     servers: servers::Options,
@@ -101,6 +106,7 @@ impl Bench {
             Which::Packet => packet::run(self.rounds.unwrap_or(15)),
             Which::Hooks => hooks::run(self.rounds.unwrap_or(7)),
             Which::Score => self.score.run(&self.plots),
+            Which::Forecast => forecast::run(self.score.seeds(), &self.only),
             Which::Sockets => sockets::run(rounds, &self.only, logs),
             Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),
             Which::Daemon => daemon::run(rounds, &self.only),
@@ -113,6 +119,7 @@ impl Bench {
             Which::Servers => self.servers.run(rounds, &self.only, logs),
             Which::Calls => calls::run(rounds, &self.only),
             Which::Apps => self.apps.run(rounds, &self.only),
+            Which::Rehearsal => apps::rehearsal::run(rounds, &self.plots),
             Which::Calm => apps::calm::run(self.rounds.unwrap_or(60)),
         }?;
         println!("\nSteal time over the whole benchmark: {:.1}%", steal.percent()?);

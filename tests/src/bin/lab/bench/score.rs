@@ -44,6 +44,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn seeds(&self) -> std::ops::Range<u64> {
+        self.from..self.from + self.workloads
+    }
+
     pub fn run(&self, plots: &Path) -> Result<()> {
         let settings = self.set.clone().map(|keys| &*keys.leak());
         let adjust = |it: Workload| Workload { settings: settings.unwrap_or(it.settings), ..it };
@@ -63,8 +67,7 @@ impl Options {
             let rows: String = rows.iter().map(|row| format!("{row}\n")).collect();
             return Ok(fs::write(source(RECORD), format!("{HEADER}\n{rows}"))?);
         }
-        let (start, all) =
-            (Instant::now(), score_seeds(self.from..self.from + self.workloads, adjust)?);
+        let (start, all) = (Instant::now(), score_seeds(self.seeds(), adjust)?);
         let took = start.elapsed();
         let of_need = |need| Row::of(need, all.iter().filter(move |it| it.score.need == need));
         let needs = [Need::Harmless, Need::Ambiguous, Need::Congested, Need::Overload].map(of_need);

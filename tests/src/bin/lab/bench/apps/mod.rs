@@ -5,6 +5,7 @@ mod browser;
 pub mod calm;
 mod guard;
 mod outcome;
+pub mod rehearsal;
 mod traffic;
 
 use anyhow::{Result, ensure};
