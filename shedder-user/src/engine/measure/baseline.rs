@@ -34,10 +34,12 @@ impl Period {
         self.overdue = from_fn(|tier| self.overdue[tier] + later.overdue[tier]);
     }
 
+    fn mean(&self) -> Seconds {
+        self.answers.iter().map(|(_, time)| time).sum::<Seconds>() / self.answers.len() as f64
+    }
+
     fn is_telling(&self) -> bool {
-        let answers = self.answers.len() as f64;
-        let stayed: Seconds = self.answers.iter().map(|(_, time)| time).sum();
-        self.seconds >= HORIZON.max(stayed / answers) && answers >= RATE_SAMPLE / 2.0
+        self.seconds >= HORIZON.max(self.mean()) && self.answers.len() as f64 >= RATE_SAMPLE / 2.0
     }
 
     /// Whether about as many ended as came. While a backlog builds, only the quick answers are seen.
@@ -166,7 +168,11 @@ impl Baseline {
         }
         // With nothing usual yet, nothing is late, so only the CPU can tell of a queue.
         let was_busy = self.period.exhausted > NEARLY_FULL * self.period.seconds;
-        self.period.is_troubled |= !self.period.is_level() || was_busy && !self.is_known();
+        // The CPU takes a moment to tell, and a crowd's queue goes on lengthening its answers after it has formed.
+        let is_queueing =
+            !self.last_period.is_level() && self.period.mean() > SURGE * self.last_period.mean();
+        self.period.is_troubled |=
+            !self.period.is_level() || (was_busy || is_queueing) && !self.is_known();
         let earlier = std::mem::replace(&mut self.last_period, std::mem::take(&mut self.period));
         match (self.last_period.is_troubled, self.is_known()) {
             (false, false) => self.rebase(longest),
