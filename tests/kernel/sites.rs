@@ -78,7 +78,7 @@ fn compare(program: &str, file: &str) -> Result<()> {
         Peer::start(host, 9000, "", "python3", &[&files.path("backend.py").to_string_lossy()])?;
     wait_until("php-fpm listens", secs(30), || Ok(files.path("php.sock").exists()))?;
     let start = |left_out: &str| {
-        let text = fs::read_to_string(files.path(file))?;
+        let text = fs::read_to_string(source("tests/fixtures/sites").join(file))?;
         let kept: Vec<_> = text.lines().filter(|line| !line.ends_with(left_out)).collect();
         let here = here.to_string_lossy();
         let site = (kept.join("\n") + "\n").replace("HERE", &here).replace(SNIPPETS, &here);
