@@ -5,7 +5,8 @@ use std::{fs, path::Path, process::Command};
 use anyhow::{Context, Result};
 
 use crate::{
-    files::{copy_with_libraries, empty, write},
+    architecture::Architecture,
+    files::{empty, write},
     shell::output,
 };
 
@@ -34,33 +35,57 @@ fn blob(layout: &Path, file: &Path, kind: &str) -> Result<(String, String)> {
     Ok((format!("sha256:{sum}"), fields))
 }
 
-/// Writes an archive of the image `localhost/PROGRAM:tag`, which runs the program with `arguments` by default.
-pub fn build(program: &Path, tag: &str, arguments: &[&str], archive: &Path) -> Result<()> {
-    let name = program.file_name().context("no program")?.to_string_lossy();
-    let work = empty(archive.with_extension("work"))?;
-    let (root, layout, part) = (work.join("root"), work.join("layout"), work.join("part"));
-    copy_with_libraries(program, &root.join("usr/bin").join(&*name), &root)?;
-    fs::create_dir_all(layout.join("blobs/sha256"))?;
-    let json = |text: String, kind| write(&part, text).and_then(|()| blob(&layout, &part, kind));
+/// Moves a JSON text among them.
+fn json(layout: &Path, text: String, kind: &str) -> Result<String> {
+    let part = layout.join("part");
+    write(&part, text).and_then(|()| Ok(blob(layout, &part, kind)?.1))
+}
 
+/// Adds one architecture's image to the layout in `work`, and returns its descriptor.
+fn add(
+    work: &Path,
+    (architecture, program): (Architecture, &Path),
+    name: &str,
+    arguments: &[&str],
+) -> Result<String> {
+    let (root, layout, part) = (empty(work.join("root"))?, work.join("layout"), work.join("part"));
+    architecture.copy_program(program, &root.join("usr/bin").join(name), &root)?;
     let (digest, layer) = tar(&root, &part).and_then(|()| blob(&layout, &part, "layer.v1.tar"))?;
-    let architecture = output(Command::new("dpkg").arg("--print-architecture"))?;
+    let platform = format!(r#""os":"linux","architecture":"{}""#, architecture.name());
     let config = format!(
-        r#"{{"os":"linux","architecture":"{}","config":{{"Env":["PATH=/usr/bin"],"Entrypoint":["{name}"],"Cmd":{arguments:?}}},"rootfs":{{"type":"layers","diff_ids":["{digest}"]}}}}"#,
-        architecture.trim()
+        r#"{{{platform},"config":{{"Env":["PATH=/usr/bin"],"Entrypoint":["{name}"],"Cmd":{arguments:?}}},"rootfs":{{"type":"layers","diff_ids":["{digest}"]}}}}"#
     );
-    let (_, config) = json(config, "config.v1+json")?;
+    let config = json(&layout, config, "config.v1+json")?;
     let manifest = format!(
         r#"{{"schemaVersion":2,"mediaType":"application/vnd.oci.image.manifest.v1+json","config":{{{config}}},"layers":[{{{layer}}}]}}"#
     );
-    let (_, manifest) = json(manifest, "manifest.v1+json")?;
+    Ok(format!(r#"{{{},"platform":{{{platform}}}}}"#, json(&layout, manifest, "manifest.v1+json")?))
+}
+
+/// Writes an archive of the image `localhost/PROGRAM:tag`, which runs the program with `arguments` by default.
+pub fn build(
+    programs: &[(Architecture, &Path)],
+    tag: &str,
+    arguments: &[&str],
+    archive: &Path,
+) -> Result<()> {
+    let name =
+        programs.first().and_then(|it| it.1.file_name()).context("no program")?.to_string_lossy();
+    let work = empty(archive.with_extension("work"))?;
+    let layout = work.join("layout");
+    fs::create_dir_all(layout.join("blobs/sha256"))?;
+    let images: Vec<_> =
+        programs.iter().map(|it| add(&work, *it, &name, arguments)).collect::<Result<_>>()?;
+    let index = |manifests: String| {
+        format!(
+            r#"{{"schemaVersion":2,"mediaType":"application/vnd.oci.image.index.v1+json","manifests":[{manifests}]}}"#
+        )
+    };
+    let all = json(&layout, index(images.join(",")), "index.v1+json")?;
     let names = format!(
         r#""io.containerd.image.name":"localhost/{name}:{tag}","org.opencontainers.image.ref.name":"{tag}""#
     );
-    write(
-        &layout.join("index.json"),
-        format!(r#"{{"schemaVersion":2,"manifests":[{{{manifest},"annotations":{{{names}}}}}]}}"#),
-    )?;
+    write(&layout.join("index.json"), index(format!(r#"{{{all},"annotations":{{{names}}}}}"#)))?;
     write(&layout.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#)?;
     tar(&layout, archive)?;
     Ok(fs::remove_dir_all(work)?)

@@ -1,5 +1,7 @@
 //! `cargo xtask`: builds as the user, installs what is missing, and uses sudo only to run.
 
+mod architecture;
+mod arm64;
 #[path = "../../shedder-user/bpf_toolchain.rs"]
 mod bpf_toolchain;
 mod files;
@@ -59,8 +61,13 @@ enum Task {
         #[arg(default_value = "6.12")]
         series: String,
     },
-    /// Build a .deb, a tarball and an OCI image in target/package
-    Package,
+    /// Build a .deb and a tarball for each architecture, and an OCI image for all, in target/package
+    Package {
+        #[arg(default_values = ["amd64", "arm64"])]
+        architectures: Vec<architecture::Architecture>,
+    },
+    /// Install the arm64 package on an arm64 kernel under QEMU, and shed with it
+    Arm64,
     /// Run steady traffic through a daemon under random faults
     Soak(LabArguments),
     /// Fuzz shedder's parsers with libFuzzer
@@ -107,11 +114,8 @@ fn main() -> Result<()> {
                 vm::test(series, &tests, &Profile::Test.directory(), filters)
             })
         }
-        Task::Package => {
-            setup::tools(&[("dpkg-deb", "dpkg")])?;
-            run(cargo("build").args(["--release", "--package", "shedder-user", KUBERNETES]))?;
-            package::build(&Profile::Release.directory().join("shedder"))
-        }
+        Task::Package { architectures } => package::build(&architectures).map(drop),
+        Task::Arm64 => arm64::test(),
         Task::Cluster { series } => {
             setup::tools(
                 &[setup::VM_TOOLS, &[("containerd", "containerd"), ("runc", "runc")]].concat(),

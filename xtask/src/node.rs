@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use crate::{
+    architecture::Architecture,
     files::{copy_with_libraries, empty},
     image, package,
     shell::which,
@@ -44,8 +45,13 @@ pub fn build(series: &str, shedder: &Path) -> Result<[PathBuf; 2]> {
             &root,
         )?;
     }
-    package::image(shedder, &root.join("shedder.tar"))?;
-    image::build(&find("busybox")?, "test", &["sleep", "3600"], &root.join("busybox.tar"))?;
+    package::image(&[(Architecture::OWN, shedder)], &root.join("shedder.tar"))?;
+    image::build(
+        &[(Architecture::OWN, &find("busybox")?)],
+        "test",
+        &["sleep", "3600"],
+        &root.join("busybox.tar"),
+    )?;
     let initramfs = vm::pack(&kernel, &release, &MODULES, include_str!("../vm/node.sh"))?;
     Ok([kernel.join(format!("boot/vmlinuz-{release}")), initramfs])
 }

@@ -1,11 +1,18 @@
-//! A .deb and a tarball, from one tree, and an OCI image.
+//! A .deb and a tarball for each architecture, and one OCI image for all.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::Result;
 
 use crate::{
-    files::{copy, write},
+    architecture::Architecture,
+    files::{copy, empty, write},
+    setup,
     shell::{output, run, target_dir, workspace},
 };
 
@@ -50,30 +57,42 @@ pub fn install(binary: &Path, root: &Path) -> Result<()> {
     output(Command::new("chmod").args(["--recursive", "u=rwX,go=rX"]).arg(root)).map(drop)
 }
 
-pub fn image(binary: &Path, archive: &Path) -> Result<()> {
-    crate::image::build(binary, env!("CARGO_PKG_VERSION"), &["run"], archive)
+pub fn image(binaries: &[(Architecture, &Path)], archive: &Path) -> Result<()> {
+    crate::image::build(binaries, env!("CARGO_PKG_VERSION"), &["run"], archive)
 }
 
-pub fn build(binary: &Path) -> Result<()> {
-    let (out, version) = (target_dir().join("package"), env!("CARGO_PKG_VERSION"));
-    let name = format!("shedder-{version}-{}-linux", std::env::consts::ARCH);
+/// Returns the directory that they are in.
+pub fn build(architectures: &[Architecture]) -> Result<PathBuf> {
+    setup::tools(&[("dpkg-deb", "dpkg")])?;
+    // It writes the manual pages and completions for all.
+    let own = Architecture::OWN.build()?;
+    let binaries: Vec<_> = architectures.iter().map(|it| it.build()).collect::<Result<_>>()?;
+    let binaries: Vec<_> =
+        architectures.iter().copied().zip(binaries.iter().map(|it| &**it)).collect();
+    let out = empty(target_dir().join("package"))?;
+    binaries.iter().try_for_each(|it| pack(*it, &own, &out))?;
+    image(&binaries, &out.join(format!("shedder-{}-image.tar", env!("CARGO_PKG_VERSION"))))?;
+    eprintln!("xtask: the packages are in {}", out.display());
+    Ok(out)
+}
+
+fn pack((architecture, binary): (Architecture, &Path), own: &Path, out: &Path) -> Result<()> {
+    let version = env!("CARGO_PKG_VERSION");
+    let name = format!("shedder-{version}-{}-linux", architecture.machine());
     let root = out.join(&name);
-    if out.exists() {
-        fs::remove_dir_all(&out)?;
-    }
-    install(binary, &root)?;
+    install(own, &root)?;
+    copy(binary, &root.join("usr/bin/shedder"))?;
     run(Command::new("tar")
         .args(["--owner=0", "--group=0", "--sort=name", "-czf", &format!("{name}.tar.gz"), &name])
-        .current_dir(&out))?;
+        .current_dir(out))?;
 
-    let architecture = output(Command::new("dpkg").arg("--print-architecture"))?;
     let libc = output(Command::new("getconf").arg("GNU_LIBC_VERSION"))?;
     let control = format!(
         "Package: shedder\nVersion: {version}\nArchitecture: {}\nMaintainer: The shedder contributors\n\
          Depends: libc6 (>= {}), libgcc-s1\nSection: net\nPriority: optional\n\
          Description: priority load shedding in the Linux kernel\n \
          Refuses low-priority connections in XDP while a service is overloaded.\n",
-        architecture.trim(),
+        architecture.name(),
         libc.trim().trim_start_matches("glibc ")
     );
     let debian = root.join("DEBIAN");
@@ -87,9 +106,6 @@ pub fn build(binary: &Path) -> Result<()> {
         fs::set_permissions(debian.join(script), fs::Permissions::from_mode(0o755))?;
     }
     fs::set_permissions(&debian, fs::Permissions::from_mode(0o755))?;
-    run(Command::new("dpkg-deb").args(["--root-owner-group", "--build"]).args([&root, &out]))?;
-    fs::remove_dir_all(root)?;
-    image(binary, &out.join(format!("shedder-{version}-image.tar")))?;
-    eprintln!("xtask: the packages are in {}", out.display());
-    Ok(())
+    run(Command::new("dpkg-deb").args(["--root-owner-group", "--build"]).args([&root, out]))?;
+    Ok(fs::remove_dir_all(root)?)
 }

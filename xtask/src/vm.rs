@@ -44,7 +44,6 @@ const VERDICTS: [&str; 2] = ["VERDICT tests 0", "VERDICT unit 0"];
 /// Downloads and unpacks the newest cloud kernel of a series, once. Returns its directory and release.
 pub fn kernel(series: &str) -> Result<(PathBuf, String)> {
     let directory = target_dir().join("vm").join(series);
-    let modules = directory.join("lib/modules");
     if !directory.join("ready").exists() {
         let pattern =
             format!(r"^linux-image-{}\.[0-9].*-cloud-amd64-unsigned$", series.replace('.', r"\."));
@@ -64,17 +63,22 @@ pub fn kernel(series: &str) -> Result<(PathBuf, String)> {
         );
         run(Command::new("sh").args(["-ec", &unpack]).current_dir(&directory))?;
     }
-    let release = fs::read_dir(modules)?
+    prepare_modules(&directory).map(|release| (directory, release))
+}
+
+/// Indexes the modules of an unpacked kernel, and returns its release.
+pub fn prepare_modules(directory: &Path) -> Result<String> {
+    let release = fs::read_dir(directory.join("lib/modules"))?
         .next()
         .context("the kernel has no modules")??
         .file_name()
         .to_string_lossy()
         .into_owned();
     output(
-        Command::new(which("depmod").context("no depmod")?).arg("-b").arg(&directory).arg(&release),
+        Command::new(which("depmod").context("no depmod")?).arg("-b").arg(directory).arg(&release),
     )?;
     write(&directory.join("ready"), "")?;
-    Ok((directory, release))
+    Ok(release)
 }
 
 fn initramfs(
@@ -142,9 +146,21 @@ pub fn pack(kernel: &Path, release: &str, modules: &[&str], init: &str) -> Resul
 pub fn test(series: &str, tests: &Path, built: &Path, filters: &str) -> Result<()> {
     let (kernel, release) = kernel(series)?;
     let initramfs = initramfs(&kernel, &release, (tests, filters), built)?;
-    eprintln!("xtask: booting Linux {release}");
+    let machine = ("qemu-system-x86_64 -smp 2,maxcpus=4", "console=ttyS0 possible_cpus=4");
+    boot(series, machine, [&kernel.join(format!("boot/vmlinuz-{release}")), &initramfs], &VERDICTS)
+}
+
+/// Runs a machine, given as QEMU's arguments and the kernel's, until it ends.
+pub fn boot(
+    label: &str,
+    (machine, parameters): (&str, &str),
+    [kernel, initramfs]: [&Path; 2],
+    verdicts: &[&str],
+) -> Result<()> {
+    eprintln!("xtask: booting {}", kernel.display());
     let mut qemu = Command::new("timeout");
-    qemu.args("1800 qemu-system-x86_64 -accel tcg -m 2048 -smp 2,maxcpus=4 -nodefaults -display none -serial stdio -no-reboot".split(' '));
+    qemu.arg("1800").args(machine.split(' '));
+    qemu.args("-accel tcg -m 2048 -nodefaults -display none -serial stdio -no-reboot".split(' '));
     // Two NICs on a hub that leads nowhere else.
     for nic in ["a", "b"] {
         qemu.args([
@@ -154,20 +170,17 @@ pub fn test(series: &str, tests: &Path, built: &Path, filters: &str) -> Result<(
             &format!("virtio-net-pci,netdev={nic},romfile="),
         ]);
     }
-    qemu.arg("-kernel")
-        .arg(kernel.join(format!("boot/vmlinuz-{release}")))
-        .arg("-initrd")
-        .arg(initramfs);
-    qemu.args(["-append", "console=ttyS0 quiet panic=-1 possible_cpus=4 mitigations=off"]);
+    qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
+    qemu.args(["-append", &format!("{parameters} quiet panic=-1 mitigations=off")]);
     let mut machine =
         qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
-    let mut missing = VERDICTS.to_vec();
+    let mut missing = verdicts.to_vec();
     for line in BufReader::new(machine.stdout.take().context("no console")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
-        println!("[{series}] {line}");
+        println!("[{label}] {line}");
         missing.retain(|verdict| !line.ends_with(verdict));
     }
     machine.wait()?;
-    ensure!(missing.is_empty(), "Linux {release} did not report {missing:?}");
+    ensure!(missing.is_empty(), "the machine {label} did not report {missing:?}");
     Ok(())
 }
