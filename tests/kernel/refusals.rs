@@ -28,7 +28,7 @@ crate::tests![
     a_reset_fails_at_once,
     curl_python_and_node_get_the_whole_503,
     curl_waits_as_told_and_then_succeeds,
-    haproxy_moves_reset_requests_to_the_other_host,
+    balancers_move_reset_requests_to_the_replica_with_room,
     a_transfer_passes_through_the_responders_numbers_unharmed,
     quic_handshakes_fail_by_tier_and_open_connections_go_on,
 ];
@@ -153,25 +153,42 @@ fn curl_waits_as_told_and_then_succeeds() -> Result<()> {
     Ok(())
 }
 
-fn haproxy_moves_reset_requests_to_the_other_host() -> Result<()> {
-    need(&["haproxy", "curl"])?;
-    let config = format!(
-        "[[service]]\nname = \"web\"\nports = [\"8080=P3\"]\naction = \"reset\"\n{NO_SIGNALS}"
-    );
-    let (rig, other) = (Rig::new(&config, &[])?, Host::new()?);
-    let balancer = &rig.pair.client;
-    balancer.join("uplink1", &other, "nic1", "203.0.113")?;
-    let _servers =
-        [&rig.pair.server, &other].map(|host| Server::start(host, Style::Blocked, PORT, 4000.0));
-    let spare = Daemon::start(&other, &format!("interfaces = [\"nic1\"]\n{config}"), &[])?;
-    let _haproxy = Peer::haproxy(balancer, 80, &documented("docs/refusals.md", "haproxy")?)?;
-    rig.daemon.keep(Tier::P2)?;
-    assert_eq!(
-        balancer.sh("curl -sSf -m 5 -H 'Connection: close' 'http://127.0.0.1/[1-40]'")?,
-        "ok\n".repeat(40)
-    );
-    assert!(rig.daemon.service()?.replies.reset >= 10);
-    assert_eq!(spare.service()?.tiers[3].admitted, 40);
+fn balancers_move_reset_requests_to_the_replica_with_room() -> Result<()> {
+    const PAGE: &str = "docs/refusals.md#Behind a balancer";
+    need(&["haproxy", "nginx", "curl"])?;
+    let (front, config) = (Host::new()?, documented(PAGE, "toml")? + NO_SIGNALS);
+    let replica = |(number, network)| {
+        let host = Host::new()?;
+        front.join(&format!("uplink{number}"), &host, "nic0", network)?;
+        let site = "server { listen 8080; listen 8081; listen 8083; return 200; }";
+        anyhow::Ok((Daemon::start(&host, &config, &[])?, Peer::nginx(&host, 8083, site)?, host))
+    };
+    let networks = ["192.0.2", "198.51.100", "203.0.113"].into_iter().enumerate();
+    let replicas: Vec<_> = networks.map(replica).collect::<Result<_>>()?;
+    let resets =
+        || replicas.iter().map(|it| Ok(it.0.service()?.replies.reset)).sum::<Result<u64>>();
+    let codes = |path: &str| {
+        front.sh(&format!(
+            "curl -s -m 5 -d x -o /dev/null -w '%{{http_code}} ' 'http://127.0.0.1/{path}/[1-20]'"
+        ))
+    };
+    for (name, start) in [("haproxy", Peer::haproxy as fn(&_, _, &_) -> _), ("nginx", Peer::nginx)]
+    {
+        let _balancer = start(&front, 80, &documented(PAGE, name)?)?;
+        replicas
+            .iter()
+            .zip([Tier::P2, Tier::P2, Tier::P3])
+            .try_for_each(|(it, keep)| it.0.keep(keep))?;
+        assert_eq!(codes("search")?, "200 ".repeat(20), "{name}");
+        replicas[2].0.keep(Tier::P2)?;
+        let before = resets()?;
+        assert_eq!(
+            codes("search")? + &codes("checkout")?,
+            "503 ".repeat(20) + &"200 ".repeat(20),
+            "{name}"
+        );
+        assert_eq!(resets()? - before, 3 * 20, "{name}");
+    }
     Ok(())
 }
 

@@ -107,7 +107,7 @@ impl Connection {
 fn target(manner: Manner, record: &Record) -> String {
     let path = match manner {
         Manner::LongPoll => "poll".into(),
-        Manner::Routed => ["checkout", "account", "account", "search"][record.tier.index()].into(),
+        Manner::Routed => ["checkout", "account", "catalog", "search"][record.tier.index()].into(),
         _ => record.tier.to_string(),
     };
     let query = record.cost.map_or(String::new(), |cost| format!("?us={}", cost.as_micros()));

@@ -51,7 +51,7 @@ pub enum Manner {
     Prompt,
     /// For `/poll`, which the server holds for the request's cost without taking a worker.
     LongPoll,
-    /// Says its tier by path and header, as [`crate::proxies::ROUTES`] reads them. Only in HTTP/2.
+    /// Says its tier by path and header, as [`crate::proxies::ROUTES`] reads them. HTTP/1 has only the path.
     Routed,
     /// Sends its headers over this long.
     Trickle(Duration),

@@ -2,6 +2,7 @@
 
 mod apps;
 mod asking;
+mod balancers;
 mod batch;
 mod calls;
 mod containers;
@@ -58,6 +59,8 @@ enum Which {
     Protocols,
     /// Containers and pods: an overload, starts and stops, and the daemon's cost
     Containers,
+    /// HAProxy and nginx before three unequal replicas
+    Balancers,
     /// What it costs nginx to ask shedder about each request, beside asking a second nginx
     Asking,
     /// gRPC through proxies and an interceptor, on a host and in a pod; and calls while the daemon is away
@@ -115,6 +118,7 @@ impl Bench {
             Which::Requests => requests::run(rounds, &self.only),
             Which::Protocols => protocols::run(rounds, &self.only),
             Which::Containers => containers::run(rounds, &self.only),
+            Which::Balancers => balancers::run(rounds),
             Which::Asking => asking::run(self.rounds.unwrap_or(7)),
             Which::Servers => self.servers.run(rounds, &self.only, logs),
             Which::Calls => calls::run(rounds, &self.only),
