@@ -95,6 +95,7 @@ impl Crate {
             let name = [parent, &[stem.to_owned()]].concat();
             match stem {
                 _ if path.is_dir() => self.read(&path, &name),
+                _ if path.extension() != Some("rs".as_ref()) => {}
                 "main" | "tests" => {}
                 "lib" | "mod" => self.add(parent.into(), &fs::read_to_string(&path).unwrap()),
                 _ => self.add(name, &fs::read_to_string(&path).unwrap()),

@@ -67,9 +67,11 @@ fn under_override<T>(rig: &Rig, work: impl FnOnce() -> Result<T>) -> Result<(T, 
 }
 
 fn counts_are_the_clients_own_for_connections_and_requests() -> Result<()> {
-    for (keys, connections) in
-        [("", Connections::OnePerRequest), ("shed = 'requests'", Connections::KeptAlive)]
-    {
+    for (keys, connections) in [
+        ("", Connections::OnePerRequest),
+        ("shed = 'auto'", Connections::KeptAlive),
+        ("shed = 'requests'", Connections::KeptAlive),
+    ] {
         let rig = Rig::new(
             &web(&format!("action = 'http-503'\n{keys}")).replace("[8080]", "[8080, 8081]"),
             &[],
@@ -112,7 +114,9 @@ fn counts_are_the_proxys_own_with_decide() -> Result<()> {
     let _listeners = (rig.listen(PORT)?, rig.listen(9000)?);
     let send = |port: u16, path: &str| {
         let mut stream = rig.pair.server.enter(|| TcpStream::connect(("127.0.0.1", port)))?;
-        stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: shop\r\nConnection: close\r\n\r\n").as_bytes())?;
+        stream.write_all(
+            format!("GET {path} HTTP/1.1\r\nHost: shop\r\nConnection: close\r\n\r\n").as_bytes(),
+        )?;
         anyhow::Ok(stream)
     };
     let ((), incident) = under_override(&rig, || {

@@ -163,7 +163,7 @@ fn refuse_a_channel(action: &str, failure: &str) -> Result<()> {
     let warnings = || anyhow::Ok(rig.daemon.service()?.warnings.concat());
     if action == "drop" {
         wait_until("it warns of holding", secs(20), || {
-            Ok(call("checkout", 20)? == "OK" && warnings()?.contains("dams up many"))
+            Ok(call("checkout", 20)? == "OK" && warnings()?.contains("holds many"))
         })?;
     }
     assert!(!warnings()?.contains("unnoticed"));

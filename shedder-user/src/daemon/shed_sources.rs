@@ -17,12 +17,12 @@ struct Entry {
 #[derive(Default)]
 pub struct ShedSources {
     pub since_start: Ranking,
-    /// Since the last gap in refusals that would end an episode.
+    /// Of first tries, since the last gap in refusals that would end an episode.
     pub lately: Ranking,
     sampled: Vec<IpAddr>,
     sampled_at: Duration,
     /// The total of refusals that have been shared out.
-    apportioned: Option<u64>,
+    apportioned: Option<[u64; 2]>,
 }
 
 impl ShedSources {
@@ -30,20 +30,21 @@ impl ShedSources {
         self.sampled.push(source);
     }
 
-    /// Shares the growth in the total of `refusals` among the sources seen since the last call.
-    pub fn apportion(&mut self, now: Duration, refusals: u64) {
+    /// Shares the growth in the totals of `refusals`, all and of first tries, among the sources seen since the last call.
+    pub fn apportion(&mut self, now: Duration, refusals: [u64; 2]) {
         let apportioned = self.apportioned.get_or_insert(refusals);
         if self.sampled.is_empty() {
             return;
         }
-        let weight = refusals.saturating_sub(std::mem::replace(apportioned, refusals)) as f64
-            / self.sampled.len() as f64;
+        let earlier = std::mem::replace(apportioned, refusals);
+        let [all, first] = [0, 1]
+            .map(|it| refusals[it].saturating_sub(earlier[it]) as f64 / self.sampled.len() as f64);
         if now > std::mem::replace(&mut self.sampled_at, now) + EPISODE_GAP {
             self.lately = Ranking::default();
         }
         for source in self.sampled.drain(..) {
-            self.since_start.add(source, weight);
-            self.lately.add(source, weight);
+            self.since_start.add(source, all);
+            self.lately.add(source, first);
         }
     }
 }
@@ -81,21 +82,21 @@ mod tests {
     #[test]
     fn a_heavy_source_stands_out_of_a_flood_of_distinct_ones() {
         let (mut sources, heavy) = (ShedSources::default(), IpAddr::from([10, 0, 0, 1]));
-        sources.apportion(Duration::ZERO, 0);
+        sources.apportion(Duration::ZERO, [0; 2]);
         for number in 0..10_000_u32 {
             sources.saw(if number % 10 == 0 {
                 heavy
             } else {
                 IpAddr::from((number << 8).to_be_bytes())
             });
-            sources.apportion(Duration::ZERO, 100 * u64::from(number + 1));
+            sources.apportion(Duration::ZERO, [100 * u64::from(number + 1), 0]);
         }
         let top = sources.since_start.top();
         assert_eq!((top[0].source, top[0].shed), (heavy, 100_000));
         assert_eq!(sources.since_start.0.len(), TRACKED);
 
         sources.saw(heavy);
-        sources.apportion(2 * EPISODE_GAP, 1_000_007);
+        sources.apportion(2 * EPISODE_GAP, [1_000_020, 7]);
         assert_eq!(sources.lately.top().iter().map(|it| it.shed).collect::<Vec<_>>(), [7]);
     }
 }

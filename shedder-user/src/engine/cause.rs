@@ -102,13 +102,22 @@ impl fmt::Display for Cause {
                     Unit::Seconds.show(*value)
                 )?;
             }
+            Some((Signal { kind: SignalKind::Cpu, .. }, value))
+                if self.admitting.is_some() && self.rule != Some(Rule::Limit) =>
+            {
+                write!(f, "cpu is {} busy, and requests queue for it", Unit::Share.show(*value))?;
+            }
             Some((Signal { kind, limit, .. }, value)) => {
                 let [value, limit] = [value, limit].map(|number| kind.unit().show(*number));
                 write!(f, "{kind} is {value}, and its limit is {limit}")?;
             }
             None => f.write_str("no signal has been read")?,
         }
-        self.admitting.map_or(Ok(()), |rate| write!(f, "; room for {}/s", text::rate(rate.0)))?;
+        match self.admitting {
+            Some(Rate(0.0)) => f.write_str("; no room until the queue is shorter")?,
+            Some(Rate(rate)) => write!(f, "; room for {}/s", text::rate(rate))?,
+            None => {}
+        }
         self.rule.map_or(Ok(()), |rule| write!(f, "; rule: {}", rule.name()))
     }
 }

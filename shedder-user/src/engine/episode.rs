@@ -177,14 +177,15 @@ impl Episodes {
 mod tests {
     use super::*;
     use crate::{
-        config::Shed,
-        engine::{Authority, Observation, TICK, tally},
+        config::Source,
+        engine::{Authority, Observation, TICK, totals},
     };
 
     #[test]
     fn a_lull_belongs_to_its_episode_and_a_minute_does_not() {
         let (mut episodes, mut seen, mut ended) =
             (Episodes::default(), Observation::default(), Vec::new());
+        let config = Source::default().parse("[[service]]\nname = 'a'\nports = [1]").unwrap();
         for at in (0..).map(|tick| tick * TICK).take_while(|at| at.as_secs() < 100) {
             let sheds = [5..10, 13..20, 80..82].iter().any(|spike| spike.contains(&at.as_secs()));
             seen.counters.tiers[0].admitted += 1;
@@ -204,7 +205,7 @@ mod tests {
                 },
                 capacity: None,
             });
-            let tallies = tally::so_far(&seen, &Default::default(), Shed::Connections);
+            let tallies = totals::so_far(&seen, &Default::default(), &config.services[0]);
             if let Some(Turn::Ended(episode)) =
                 episodes.step(Totals { at, tallies, ..Totals::default() }, shedding)
             {

@@ -9,12 +9,12 @@ use super::{
     Unknown,
     episode::{Episodes, Shedding, Totals, Turn},
     eviction::Eviction,
-    headroom::Gauge,
+    gauge::Gauge,
     law::{Decision, Law, Situation},
     memory::{Learnt, Lease, Memory},
     reading::Reading,
     signals::Signals,
-    tally,
+    totals,
     tuning::TREND_WINDOW,
     warning_tracker::WarningTracker,
 };
@@ -124,6 +124,7 @@ impl Engine {
             self.signals.requests.resume(&learnt);
             self.signals.demand.resume(learnt.usual_rate, learnt.times.map(|[count, ..]| count));
             self.law.resume(&learnt);
+            self.law.measured().inspect(|capacity| self.gauge.recall(now, *capacity));
         }
         if let Some(Lease { gate, since }) = self.carried {
             (self.stance, self.leased_at) = (Stance { gate, shedding: true }, since);
@@ -219,17 +220,17 @@ impl Engine {
     }
 
     fn record(&mut self, now: Duration, observation: &Observation) -> Option<Event> {
-        self.gauge.step(now, &self.signals, self.law.measured(), &self.decision);
+        self.gauge.step(now, &self.signals, &self.decision);
+        let work_of_each = self.signals.requests.effort.of([self.signals.demand.mean_cost(), 0.0]);
         let shedding = self.stance.shedding.then(|| Shedding {
             keep: self.stance.gate.keep,
             dry_run: self.service.dry_run,
             doubt: self.decision.doubt,
             cause: self.cause(now),
-            capacity: (self.decision.delivering)
-                .map(|work| Rate(work / self.signals.demand.mean_cost())),
+            capacity: self.gauge.delivering.map(|work| Rate(work / work_of_each)),
         });
         let requests = &self.signals.requests;
-        let tallies = tally::so_far(observation, requests, self.service.unit());
+        let tallies = totals::so_far(observation, requests, &self.service);
         let totals = Totals { at: now, tallies, responses: requests.responses };
         self.episodes.step(totals, shedding).map(|turn| match turn {
             Turn::Began(episode) => Event::Began(episode),

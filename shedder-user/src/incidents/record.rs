@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use shedder_common::Tier;
 
 use crate::{
-    config::Service,
+    config::{Service, Shed},
     engine::{Episode, tally},
     histogram::Histogram,
     status,
@@ -85,6 +85,7 @@ impl Incident {
     /// With no number, sources or routes.
     pub fn of(episode: &Episode, service: &Service, began: SystemTime) -> Self {
         let is_by_tier = service.decide.is_none();
+        let has_open = episode.tallies.iter().any(|it| it.on_open > 0);
         let tier = |tier: Tier| {
             let tally = episode.tallies[tier.index()];
             IncidentTier {
@@ -123,7 +124,7 @@ impl Incident {
             finding: episode.cause.rule.map(|rule| rule.finding().into()),
             cause: episode.cause.to_string(),
             lowest_keep_tier: episode.lowest_keep as u8,
-            unit: service.unit().to_string(),
+            unit: if has_open { Shed::Requests } else { service.unit() }.to_string(),
             peak_offered: episode.peak.0,
             capacity: episode.capacity.map(|rate| rate.0),
             tiers: Tier::ALL.map(tier).into(),

@@ -19,7 +19,9 @@ impl Incident {
 
     pub(super) fn account(&self) -> Vec<String> {
         let Self { unit, cause, unanswered, .. } = self;
-        let capacity = self.capacity.map(|it| format!(" to a capacity of {}/s", text::rate(it)));
+        let of_work = if unit == "requests" { " of those that take work" } else { "" };
+        let capacity =
+            self.capacity.map(|it| format!(" to a capacity of {}/s{of_work}", text::rate(it)));
         let (peak, capacity) = (text::rate(self.peak_offered), capacity.unwrap_or_default());
         let lines = [
             self.finding.as_ref().map(|finding| format!("It began because {finding}.")),

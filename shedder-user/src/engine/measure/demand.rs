@@ -62,6 +62,8 @@ pub struct Demand {
     pub arrived: Requests,
     /// The part of that which only a dry run let in.
     pub spared: Requests,
+    /// The work asked for the first time, admitted or not: by new connections, and over open ones.
+    pub asked_work: [Requests; 2],
     /// What the gate turned down, dry-run or not.
     pub refused: u64,
     /// Attempts from exempt sources.
@@ -88,7 +90,7 @@ impl Demand {
         (self.elapsed, self.exempt, self.datagram_bytes) =
             (elapsed, growth.exempt, growth.datagram_bytes);
         (self.connections, self.connected, self.arrived, self.refused) = (0.0, 0.0, 0.0, 0);
-        self.spared = 0.0;
+        (self.spared, self.asked_work) = (0.0, [0.0; 2]);
         for (index, (tier, counts)) in self.tiers.iter_mut().zip(&growth.tiers).enumerate() {
             let TierCounters { admitted, shed, would_shed, retries, watched, completed, .. } =
                 *counts;
@@ -121,9 +123,10 @@ impl Demand {
             self.spared += (spared + turns.would_shed as f64) * tier.cost;
             let count = connections + taken as f64 + ungated;
             self.mean_cost.add(count * tier.cost, count, elapsed / window / 4.0);
-            tier.asked = (passed + shed).saturating_sub(retries) as f64 * tier.completion()
-                + (taken + turned_down).saturating_sub(turns.again) as f64
-                + ungated;
+            let new = (passed + shed).saturating_sub(retries) as f64 * tier.completion();
+            tier.asked = new + (taken + turned_down).saturating_sub(turns.again) as f64 + ungated;
+            self.asked_work[0] += new * tier.cost;
+            self.asked_work[1] += (tier.asked - new) * tier.cost;
             tier.load.add(elapsed, tier.asked, window);
             let allowed = SURGE * (tier.usual.above + tier.usual.above.sqrt() + 1.0)
                 / tier.usual.below.max(elapsed);
@@ -173,10 +176,6 @@ impl Demand {
 
     pub fn asked(&self) -> Requests {
         self.tiers.iter().map(|tier| tier.asked).sum()
-    }
-
-    pub fn asked_work(&self) -> Requests {
-        self.tiers.iter().map(|tier| tier.asked * tier.cost).sum()
     }
 
     /// For each tier, the requests that one admitted attempt brings.

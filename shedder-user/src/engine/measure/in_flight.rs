@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     average::Ratio, backlog::Backlog, baseline::Baseline, costs::Costs, crowding::Crowding,
-    history::Flow, latency::Finished, lateness::Lateness, overtaking::Overtaking, ports::Ports,
-    room::RoomFinder, visibility::Visibility,
+    effort::Effort, history::Flow, latency::Finished, lateness::Lateness, overtaking::Overtaking,
+    ports::Ports, room::RoomFinder, visibility::Visibility,
 };
 use crate::{
     engine::{
@@ -42,6 +42,7 @@ struct Open {
     has_joined: bool,
     is_counted: bool,
     is_passed: bool,
+    is_first: bool,
     /// Whether it was taken for a long poll at the last look.
     is_parked: bool,
     has_first_byte: bool,
@@ -91,6 +92,7 @@ pub struct InFlight {
     undelivered: Requests,
     pub backlog: Backlog,
     pub visibility: Visibility,
+    pub effort: Effort,
     baseline: Baseline,
     lateness: Lateness,
     overtaking: Overtaking,
@@ -111,6 +113,8 @@ pub struct InFlight {
     pub responses: [Histogram; 4],
     /// For each tier, the requests so far whose client left, or whose server closed, before any answer.
     pub unanswered: [Requests; 4],
+    /// Likewise, those that came over open connections.
+    pub on_open: [Requests; 4],
     pub untimed: f64,
 }
 
@@ -123,11 +127,12 @@ impl InFlight {
         context: Context,
     ) {
         if let Some(Err(why)) = news.as_ref().filter(|it| !matches!(it, Err(Unknown::Pending))) {
-            let Self { responses, unanswered, untimed, .. } = *self;
+            let Self { responses, unanswered, on_open, untimed, .. } = *self;
             *self = Self {
                 state: Some(Err(why.clone())),
                 responses,
                 unanswered,
+                on_open,
                 untimed,
                 ..Self::default()
             }
@@ -142,6 +147,7 @@ impl InFlight {
             self.untimed += observed.untimed;
             observed.events.iter().for_each(|event| self.hear(event));
         }
+        self.on_open = std::array::from_fn(|tier| self.on_open[tier] + self.later[tier]);
         self.record_backlog();
         self.learn();
     }
@@ -208,6 +214,7 @@ impl InFlight {
             expected_wait: is_queue_short.then(|| self.upper_wait.get().unwrap_or(0.0).max(0.0)),
             has_joined,
             is_counted: has_joined,
+            is_first: first && !observed,
             ..Open::default()
         };
         self.visibility.note_request(at, observed);
@@ -249,6 +256,7 @@ impl InFlight {
         let (tier, own_time, usual) =
             (request.tier, self.own_time(request.tier), self.response_time());
         let (waiting, is_instant) = (request.waiting_work(), latency <= INSTANT);
+        self.effort.add(request.is_first, !is_instant || usual <= FEW * INSTANT);
         let is_starving = self.overtaking.is_starving;
         let line_time = (self.backlog.queued() - FEW) / self.backlog.throughput();
         let has_bypassed = is_instant && usual.max(line_time / FEW) > FEW * INSTANT

@@ -7,6 +7,7 @@ mod costs;
 mod cpu;
 mod crowding;
 mod demand;
+mod effort;
 mod fit;
 mod history;
 mod in_flight;

@@ -76,11 +76,10 @@ fn trial(app: &App, traffic: &Traffic, is_dry: bool, page: Option<&Path>) -> Res
         Traffic { overload: secs(0), ..*traffic }.run(app)?;
         fs::write(page, daemon.run("incidents --html -")?)?;
     }
-    // By first tries. A retransmission is counted a tier lower.
+    // Of connections, by their first tries. A retransmission is counted a tier lower.
     let counts = |it: &TierStatus| {
         let refused = it.shed + it.would_shed + it.retries_admitted - it.retries;
-        [refused + it.requests_shed + it.requests_would_shed, it.attempts() - it.retries]
-            .map(|it| it as f64)
+        [refused, it.attempts() - it.retries].map(|it| it as f64)
     };
     let [p0, p1, p2, p3] = std::array::from_fn(|tier| {
         let [before, after] = [&before, &after].map(|it| counts(&it.tiers[tier]));
@@ -88,8 +87,10 @@ fn trial(app: &App, traffic: &Traffic, is_dry: bool, page: Option<&Path>) -> Res
     });
     let [calm, overloaded] = [(before.load, 1.0 / 3.0), (after.load, 3.0 + 1.0 / 3.0)]
         .map(|(load, truth)| load.unwrap_or(f64::NAN) / truth);
-    Ok(Report {
-        figures: [p0, p1, p2, p3, incident.capacity.unwrap_or(f64::NAN), calm, overloaded],
-        has_doubt: incident.doubt.is_some(),
-    })
+    let mut figures = [p0, p1, p2, p3, incident.capacity.unwrap_or(f64::NAN), calm, overloaded];
+    if traffic.crawler != Crawler::Fixed {
+        // A crowd has no rate of its own to compare with.
+        figures = [f64::NAN; 7];
+    }
+    Ok(Report { figures, has_doubt: incident.doubt.is_some() })
 }
