@@ -1,7 +1,7 @@
 //! The records of a pcap file, and the blocks of a pcapng file.
 
 use std::{
-    io::{BufReader, Read},
+    io::{BufRead, BufReader, Read},
     time::Duration,
 };
 
@@ -35,9 +35,16 @@ struct Input<R> {
 impl<R: Read> Input<R> {
     /// Reads until the record has `len` bytes. Returns whether there were enough.
     fn fill(&mut self, len: usize) -> Result<bool> {
-        let missing = len.saturating_sub(self.bytes.len());
-        self.reader.by_ref().take(missing as u64).read_to_end(&mut self.bytes)?;
-        Ok(self.bytes.len() >= len)
+        while let missing @ 1.. = len.saturating_sub(self.bytes.len()) {
+            let buffered = self.reader.fill_buf()?;
+            let count = buffered.len().min(missing);
+            if count == 0 {
+                return Ok(false);
+            }
+            self.bytes.extend_from_slice(&buffered[..count]);
+            self.reader.consume(count);
+        }
+        Ok(true)
     }
 
     /// Zero beyond what has been read.

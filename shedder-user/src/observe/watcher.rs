@@ -36,7 +36,6 @@ pub struct Watcher {
     closer: Closer,
     next: Observation,
     counters: ServiceCounters,
-    has_traffic: bool,
     has_backlog: bool,
     /// Why each of the `observe_sockets` that cannot be read cannot.
     missing: Vec<Unknown>,
@@ -53,7 +52,6 @@ impl Default for Watcher {
             closer: Closer::default(),
             next: Observation::default(),
             counters: ServiceCounters::default(),
-            has_traffic: false,
             has_backlog: false,
             missing: Vec::new(),
             period: None,
@@ -70,12 +68,13 @@ impl Watcher {
         self.missing.iter().map(ToString::to_string).chain(self.closer.warning()).collect()
     }
 
-    /// Whether the last observation found no traffic and no queue, and nothing has been reported since.
-    pub fn is_quiet(&self) -> bool {
-        !self.has_traffic
-            && !self.has_backlog
-            && self.next.handshakes.is_empty()
-            && !self.closer.is_due()
+    /// Whether the last observation found a queue, or sockets wait to be closed.
+    pub fn is_busy(&self) -> bool {
+        self.has_backlog || self.closer.is_due()
+    }
+
+    pub fn new_handshakes(&self) -> usize {
+        self.next.handshakes.len()
     }
 
     pub fn take(&mut self, finding: Finding) {
@@ -118,8 +117,8 @@ impl Watcher {
         // On a grid, so that all idle services share one listing.
         let period = now.as_millis() / IDLE_PERIOD.as_millis();
         let is_due = self.period.replace(period) != Some(period);
-        self.has_traffic = std::mem::replace(&mut self.counters, counters) != counters;
-        if is_due || self.has_traffic || self.has_backlog {
+        let has_traffic = std::mem::replace(&mut self.counters, counters) != counters;
+        if is_due || has_traffic || self.has_backlog {
             let endpoints = self.endpoints(now, service, tables);
             self.has_backlog = endpoints.iter().flatten().any(|endpoint| endpoint.queued > 0);
             observation.endpoints = Some(endpoints);

@@ -5,7 +5,7 @@ use std::{io, ops::RangeInclusive, time::Duration};
 use super::{Diag, Socket};
 
 /// How long a listener that opens beside known ones can go unnoticed.
-const RELIST_AFTER: Duration = Duration::from_millis(250);
+const RELIST_AFTER: Duration = Duration::from_secs(1);
 /// Past this many at one time, a listing is the cheaper.
 const MAX_REVISITED: usize = 16;
 

@@ -110,7 +110,7 @@ impl Outlets {
             let probes = News::Found(Finding::Probes(output.probes));
             let _ = self.observer.try_send((slot.clone(), probes));
         }
-        if output.is_engaged {
+        if output.is_engaged || output.hurry {
             let _ = self.observer.try_send((slot.clone(), News::Engaged));
         }
         if output.hurry {

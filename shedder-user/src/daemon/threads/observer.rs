@@ -125,14 +125,11 @@ impl Observer {
             // Datagrams and questions give no sample to be woken by.
             let is_asked = slot.service.decide.is_some();
             let has_datagrams = slot.service.ports.iter().any(|spec| !spec.is_tcp());
-            if is_asked
-                || has_datagrams
-                || !state.watcher.is_quiet()
-                || self.requests.has_news(slot)
-            {
+            if is_asked || has_datagrams || state.watcher.is_busy() {
                 state.quiet.stir(now);
             }
-            if !state.quiet.is_due(now, count) {
+            let requests = self.requests.new_requests(slot).max(state.watcher.new_handshakes());
+            if !state.quiet.is_due(now, count, requests) {
                 continue;
             }
             let turns = slot.service.has_turns().then(|| self.counters.turns(slot.id));
@@ -148,7 +145,10 @@ impl Observer {
             let refused = counters.tiers.iter().map(|it| it.shed + it.would_shed);
             let refused_turns =
                 turns.iter().flat_map(|it| it.tiers).map(|it| it.shed + it.would_shed);
-            state.shed_sources.apportion(now, refused.chain(refused_turns).sum());
+            let all: u64 = refused.chain(refused_turns).sum();
+            let again =
+                counters.tiers.iter().map(|it| it.retries.saturating_sub(it.retries_admitted));
+            state.shed_sources.apportion(now, [all, all.saturating_sub(again.sum())]);
             counted.push((&*slot, state, counters, turns));
         }
         // Services share a listing of the queues. Were it older than their counters, what arrived

@@ -35,7 +35,7 @@ pub fn make_real_time() {
     }
 }
 
-/// Locks what is mapped so far: the code, and the calling thread's stack and heap. Later mappings
+/// Locks each page that is mapped so far, from its first use: code, stacks and heap. Later mappings
 /// stay unlocked, since they would fail once the privilege to lock them is gone.
 pub fn lock_memory() -> Result<()> {
     let maps = fs::read_to_string("/proc/self/maps")?;
@@ -43,7 +43,7 @@ pub fn lock_memory() -> Result<()> {
     let bounds = main_stack.and_then(|line| line.split_once(' ')?.0.split_once('-'));
     let (start, end) = bounds.context("no stack in /proc/self/maps")?;
     let (start, end) = (usize::from_str_radix(start, 16)?, usize::from_str_radix(end, 16)?);
-    mlockall(MlockAllFlags::CURRENT)?;
+    mlockall(MlockAllFlags::CURRENT | MlockAllFlags::ONFAULT)?;
     // For the same reason the main thread's stack, which grows by itself, is unlocked again.
     // SAFETY: the range is a mapping of this process, and unlocking it changes no contents.
     Ok(unsafe { munlock(start as *mut _, end - start) }?)

@@ -63,8 +63,8 @@ impl RequestTimer {
         }
     }
 
-    pub fn has_news(&self, slot: &Slot) -> bool {
-        self.conversations.has_news(slot.id)
+    pub fn new_requests(&self, slot: &Slot) -> usize {
+        self.conversations.new_requests(slot.id)
     }
 
     pub fn take(&mut self, slot: &Slot) -> Known<Requests> {

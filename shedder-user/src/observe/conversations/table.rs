@@ -18,7 +18,7 @@ use super::{
     pace::Pace,
     request::CLIENT_TIME,
 };
-use crate::engine::observation::Requests;
+use crate::engine::{observation::Requests, request::RequestKind};
 
 /// The slots that one tick checks for requests that are too old.
 const SWEEP: u32 = 1024;
@@ -113,8 +113,9 @@ impl Conversations {
         }
     }
 
-    pub fn has_news(&self, service: ServiceId) -> bool {
-        !self.services[service.index()].news.events.is_empty()
+    pub fn new_requests(&self, service: ServiceId) -> usize {
+        let events = self.services[service.index()].news.events.iter();
+        events.filter(|it| matches!(it.kind, RequestKind::Asked { .. })).count()
     }
 
     /// Readies a slot for a service that is new to it. Call [`Self::forget`] first.
