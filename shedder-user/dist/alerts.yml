@@ -51,11 +51,11 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot parse many frames, which pass unjudged; see `shedder status`."
       - alert: ShedderDetached
-        expr: shedder_attached == 0 or up{job="shedder"} == 0
+        expr: shedder_attached == 0 or shedder_unfit == 1 or up{job="shedder"} == 0
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} is not protected: the program is detached or the daemon is down."
+          summary: "{{ $labels.instance }} is not protected: the program is detached, the kernel refused it, or the daemon is down."
       - alert: ShedderTierInflation
         expr: |
           (sum without (tier) (rate(shedder_admitted_total{tier="P0"}[10m])) + rate(shedder_exempt_total[10m]))

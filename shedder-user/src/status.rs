@@ -17,6 +17,8 @@ pub struct Status {
     /// Times are RFC 3339, in UTC.
     pub started: String,
     pub interfaces: Vec<InterfaceStatus>,
+    /// Whether the kernel refused the programs, so that nothing is protected.
+    pub unfit: bool,
     pub paused: bool,
     pub paused_until: Option<String>,
     pub services: Vec<ServiceStatus>,

@@ -7,8 +7,8 @@ use lab::{
     calls::Front,
     cluster::{Cluster, PROGRAMS, annotated},
     containers::wait_for_replicas,
-    daemon::Daemon,
-    host::output,
+    daemon::{Daemon, Files, shedder},
+    host::{Host, output},
     load::{Load, mix},
     node::{Node, PORT, Tenant},
     peers::Prometheus,
@@ -21,10 +21,13 @@ use shedder_common::Tier;
 
 use crate::{
     calls::{call, patient_snippets},
-    rig::{assert_has, at, documented, need, tiers_connecting},
+    rig::{assert_has, at, documented, need, outcome, scrape, tiers_connecting},
 };
 
-crate::tests![annotations_protect_pods_whatever_their_authors_and_the_api_server_do];
+crate::tests![
+    annotations_protect_pods_whatever_their_authors_and_the_api_server_do,
+    an_unfit_node_says_why_and_stays_up
+];
 
 const PAGE: &str = "docs/containers.md";
 const WEB: &str = "/api/v1/namespaces/default/pods/web-5d4f8-abcde";
@@ -80,6 +83,9 @@ fn annotations_protect_pods_whatever_their_authors_and_the_api_server_do() -> Re
     let cluster = Cluster::start(&node.pair.server, false)?;
     the_chart_is_a_dry_run_by_default(&cluster)?;
     cluster.install(&documented(PAGE, "yaml")?)?;
+    let quota =
+        cluster.call("GET /api/v1/namespaces/shedder/resourcequotas/shedder", &Value::Null)?;
+    assert_has(&quota["spec"]["scopeSelector"].to_string(), &["system-node-critical"]);
     let owner = json!([{ "apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-5d4f8", "uid": "1", "controller": true }]);
     let metadata = json!({ "labels": { "pod-template-hash": "5d4f8" }, "ownerReferences": owner });
     let web = cluster.pod(node, "default", "web-5d4f8-abcde", [metadata, Value::Null])?;
@@ -121,7 +127,7 @@ fn the_chart_is_a_dry_run_by_default(cluster: &Cluster) -> Result<()> {
     assert_has(&render("")?, &["--dry-run", "--metrics=127.0.0.1:9473"]);
     assert_has(
         &render("--set podMonitor.enabled=true --set podMonitor.labels.a=b")?,
-        &["kind: PodMonitor", "--metrics=[::]:9473"],
+        &["kind: PodMonitor", "--metrics=[$(NODE_IP)]:9473"],
     );
     assert!(render("--set dryRun=false").is_err());
     Ok(())
@@ -141,9 +147,18 @@ fn probes_pass_and_what_the_node_forwards_is_shed(
     daemon.keep(Tier::P0)?;
     assert_eq!((tiers_connecting(&node.pair.server, target), daemon.service()?.exempt), (4, 4));
 
+    // As Istio's ambient mode does to the kubelet's probes.
+    let host = &node.pair.server;
+    host.sh(&format!(
+        "nft -f - <<'END'\ntable ip ambient {{\nchain out {{\ntype nat hook postrouting priority 0\nip daddr {} snat to 169.254.7.127\n}}\n}}\nEND",
+        web.guest.address
+    ))?;
+    assert_eq!((tiers_connecting(host, target), daemon.service()?.exempt), (4, 8));
+    host.sh("nft delete table ip ambient")?;
+
     wait_until("a proxy on the node makes it blind", secs(30), || {
         (0..5).try_for_each(|_| wire::connect(&node.pair.server, target, None, None).map(drop))?;
-        Ok(daemon.service()?.blind.is_some_and(|why| why.contains("exempt")))
+        Ok(daemon.service()?.blind.is_some_and(|why| why.contains("health probe")))
     })
     .map(drop)
 }
@@ -270,6 +285,25 @@ fn what_is_known_outlasts_the_api_server(scene: &mut Scene) -> Result<()> {
     scene.annotate(6443, json!({ "shedder/ports": "8080=P1" }))?;
     drop(other);
     scene.cluster.start_api_server()?;
-    scene.wait_for_ports(&["8080/tcp=P1"])?;
-    wait_until("the warning goes", secs(20), || Ok(!warns(scene)?)).map(drop)
+    wait_until("it has backed off and come back", secs(60), || Ok(!warns(scene)?))?;
+    scene.wait_for_ports(&["8080/tcp=P1"]).map(drop)
+}
+
+/// In a user namespace the capabilities are there, and the kernel refuses the programs all the same.
+fn an_unfit_node_says_why_and_stays_up() -> Result<()> {
+    let (host, files) = (Host::new()?, Files::new("")?);
+    let run = |files: &Files, flags| {
+        let mut command = host.command("unshare");
+        command.args(["--user", "--map-root-user"]).arg(shedder()).env("NODE_NAME", "node");
+        files.run(command, flags)
+    };
+    assert_eq!(outcome(&mut run(&files, &["--port", "80"])?)?.0, Some(1), "on a host it fails");
+    let mut daemon =
+        Daemon::launch(&mut run(&files, &["--kubernetes", "--metrics=[127.0.0.1]:9473"])?, files)?;
+    assert_has(
+        &daemon.run("status")?,
+        &["nothing on this node is protected", "Linux 6.1 or later"],
+    );
+    assert_has(&scrape(&host)?, &["shedder_unfit 1"]);
+    daemon.process.stop(rustix::process::Signal::TERM).map(drop)
 }

@@ -1,6 +1,10 @@
 //! The flags of `shedder run`, and how they are laid over the file.
 
-use std::{path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use toml::Spanned;
 
@@ -45,6 +49,11 @@ pub struct Source {
 }
 
 const FLAG_SERVICE: &str = "default";
+/// Istio's ambient mode gives the kubelet's probes these sources.
+const AMBIENT_PROBES: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::new(169, 254, 7, 127)),
+    IpAddr::V6(Ipv6Addr::new(0xfd16, 0x9254, 0x7127, 0x1337, 0xffff, 0xffff, 0xffff, 0xffff)),
+];
 
 fn from_flag<T>(value: T) -> Spanned<T> {
     Spanned::new(0..0, value)
@@ -59,6 +68,8 @@ pub(super) fn apply(file: &mut file::File, flags: &Source) {
     }
     // Replacing the file's list could start shedding its health checkers.
     file.exempt.extend(&flags.exempt);
+    let probes = AMBIENT_PROBES.into_iter().filter(|_| flags.kubernetes);
+    file.exempt.extend(probes.map(Prefix::from));
     if flags.ports.is_empty() {
         return;
     }

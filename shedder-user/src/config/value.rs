@@ -252,6 +252,8 @@ impl FromStr for MetricsAddress {
             return Ok(Self(None));
         }
         let cause = "give an address and port like 127.0.0.1:9473 or [::]:9473, or `off`";
-        text.trim().parse().map(|address| Self(Some(address))).map_err(|_| cause.into())
+        // A template cannot know which kind of address it puts in brackets.
+        let address = text.trim().parse().or_else(|_| text.trim().replace(['[', ']'], "").parse());
+        address.map(|address| Self(Some(address))).map_err(|_| cause.into())
     }
 }

@@ -24,6 +24,7 @@ mod summary;
 mod supervisor;
 mod threads;
 mod timed_links;
+mod unfit;
 mod unparsed;
 
 pub use forwarding::forwarding_warning;

@@ -1,6 +1,6 @@
 //! Start-up, and the loop that serves requests, signals and link events.
 
-use std::{net::TcpListener, os::unix::fs::MetadataExt, time::Duration};
+use std::{net::TcpListener, os::unix::fs::MetadataExt, pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
 use sd_notify::NotifyState;
@@ -10,10 +10,10 @@ use tokio::{
     sync::mpsc,
 };
 
-use super::{Options, supervisor::Supervisor};
+use super::{Options, supervisor::Supervisor, unfit};
 use crate::{
     config::Config,
-    datapath::DebugLog,
+    datapath::{self, DebugLog},
     privileges::{self, Capability},
     serve::{
         ctl::{ControlSocket, Request},
@@ -73,12 +73,31 @@ async fn serve(options: Options, config: Config) -> Result<()> {
     let metrics = metrics.transpose()?;
 
     let kept = needed_capabilities(&options, &config);
-    let (mut supervisor, debug_log, mut replicas) =
-        Supervisor::start(options, config, kept).await?;
+    let is_on_a_node = options.source.kubernetes;
+    let started = match Supervisor::start(options, config, kept).await {
+        Err(error) if !(is_on_a_node && datapath::is_refusal(&error)) => return Err(error),
+        started => started,
+    };
     let (requests, mut incoming) = mpsc::channel(1);
     spawn_control(&control, requests.clone())?;
     metrics.map(|listener| spawn_metrics(listener, requests)).transpose()?;
+    let mut stop = pin!(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
+    let (mut supervisor, debug_log, mut replicas) = match started {
+        Ok(started) => started,
+        Err(refusal) => return unfit::stand_by(refusal, incoming, stop).await,
+    };
     debug_log.map(spawn_debug_log).transpose()?;
+    // Loading the programs has left megabytes free in the heap.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointer.
+    unsafe {
+        libc::malloc_trim(0)
+    };
     notify(NotifyState::Ready);
 
     let watchdog = sd_notify::watchdog_enabled().map(|timeout| timeout / 4);
@@ -89,8 +108,7 @@ async fn serve(options: Options, config: Config) -> Result<()> {
     let outcome = loop {
         let pause_left = supervisor.pause_left();
         tokio::select! {
-            _ = terminate.recv() => break Ok(()),
-            _ = interrupt.recv() => break Ok(()),
+            () = &mut stop => break Ok(()),
             _ = hangup.recv() => drop(supervisor.answer(Request::Reload).await),
             Some((request, reply)) = incoming.recv() => drop(reply.send(supervisor.answer(request).await)),
             Ok(()) = replicas.changed() => {

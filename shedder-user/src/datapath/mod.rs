@@ -31,6 +31,6 @@ pub use link::Link;
 pub use memories::Memories;
 pub use object::FLOOR;
 pub use pins::{Pins, detach, is_on_bpffs};
-pub use program::{DebugLog, Loaded, Program, Staged, VERIFIER_LIMIT};
+pub use program::{DebugLog, Loaded, Program, Staged, VERIFIER_LIMIT, is_refusal};
 pub use sys::{test_run, test_run_split};
 pub use timing::{Timing, TimingFeed, TimingHooks, TimingLink};

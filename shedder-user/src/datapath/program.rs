@@ -234,6 +234,11 @@ fn verify(ebpf: &mut Ebpf, mode: Mode, others: &[&str]) -> Result<Vec<Presence>>
     Ok(ids.into_iter().filter_map(|id| Presence::announce(rivals::DAEMON, id).ok()).collect())
 }
 
+/// Whether an error is the kernel's refusal of the programs, which starting again does not mend.
+pub fn is_refusal(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<&str>() == Some(&REFUSED)
+}
+
 /// A newer compiler can emit code that an older kernel's verifier refuses.
 const REFUSED: &str = concat!(
     "the kernel refused the program; shedder needs Linux 6.1 or later with BPF enabled (this was built with ",

@@ -1,6 +1,9 @@
 //! Watching this node's pods, whatever becomes of the API server.
 
-use std::{pin::pin, time::Duration};
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail};
 use futures_util::TryStreamExt;
@@ -24,8 +27,9 @@ use crate::{
 /// A server that vanishes without a word is noticed soon after a watch should have ended.
 const WATCH_SECONDS: u32 = 30;
 const CONNECT_TIME: Duration = Duration::from_secs(1);
-/// At random, so that a cluster's nodes do not all come back at once.
-const RETRY_MILLIS: std::ops::Range<u64> = 300..900;
+/// The pause before the next request doubles between these, until a watch has lasted.
+const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(30)];
+const LASTING_WATCH: Duration = Duration::from_secs(5);
 const QUEUED_NOTICES: usize = 256;
 const GONE: u16 = 410;
 
@@ -36,6 +40,7 @@ struct Watcher<F> {
     pods: Pods,
     /// Where the next watch goes on from.
     version: Option<String>,
+    watching_since: Option<Instant>,
     outage: Option<String>,
     notices: mpsc::Sender<Notice>,
     complaints: mpsc::UnboundedReceiver<(String, String)>,
@@ -74,28 +79,40 @@ pub fn watcher(
     };
     let ((notices, posted), (to_pods, complaints)) =
         (mpsc::channel(QUEUED_NOTICES), mpsc::unbounded_channel());
-    let (pods, version, outage, told) = Default::default();
+    let (pods, version, watching_since, outage, told) = Default::default();
     let (api, selector) = (Api::all(client.clone()), format!("spec.nodeName={node}"));
-    let watcher =
-        Watcher { api, selector, flags, pods, version, outage, notices, complaints, told, tell };
+    let watcher = Watcher {
+        api,
+        selector,
+        flags,
+        pods,
+        version,
+        watching_since,
+        outage,
+        notices,
+        complaints,
+        told,
+        tell,
+    };
     runtime.spawn(events::post(client, node, posted));
     Ok((move || runtime.block_on(watcher.run()), to_pods))
 }
 
 impl<F: Fn(Cluster)> Watcher<F> {
     async fn run(mut self) {
+        let mut pause = PAUSES[0];
         loop {
+            self.watching_since = None;
             if let Err(error) = self.follow().await {
                 // The first cause stands for the whole outage.
                 self.outage
                     .get_or_insert_with(|| printable(&format!("{error}: {}", error.root_cause())));
                 self.publish();
             }
-            tokio::time::sleep(Duration::from_millis(match self.outage {
-                Some(_) => fastrand::u64(RETRY_MILLIS),
-                None => RETRY_MILLIS.start / 3,
-            }))
-            .await;
+            let has_lasted = self.watching_since.is_some_and(|it| it.elapsed() > LASTING_WATCH);
+            pause = if has_lasted { PAUSES[0] } else { (2 * pause).min(PAUSES[1]) };
+            // At random, so that a cluster's nodes do not all come back at once.
+            tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         }
     }
 
@@ -119,7 +136,8 @@ impl<F: Fn(Cluster)> Watcher<F> {
     }
 
     async fn list(&mut self) -> Result<String> {
-        let all = self.api.list(&ListParams::default().fields(&self.selector)).await;
+        // From the server's cache, which spares etcd. The watch brings what that lacks.
+        let all = self.api.list(&ListParams::default().fields(&self.selector).match_any()).await;
         let all = all.context("cannot list the node's pods")?;
         self.pods.retain(|uid| all.iter().any(|pod| pod.uid().as_deref() == Some(uid)));
         all.iter().for_each(|pod| self.update(pod));
@@ -139,7 +157,7 @@ impl<F: Fn(Cluster)> Watcher<F> {
         let mut changes =
             pin!(api.watch(&parameters, &version).await.context("cannot watch the node's pods")?);
         let mut version = Some(version.clone());
-        self.outage = None;
+        (self.outage, self.watching_since) = (None, Some(Instant::now()));
         loop {
             self.publish();
             let change = tokio::select! {

@@ -194,6 +194,7 @@ impl Snapshot {
             ("replicas", "The replicas that are protected, for a service that is attached inside", replicas.collect()),
             ("unparsed_share", "The share of recent frames whose headers could not be read", vec![(Vec::new(), status.unparsed_share)]),
             ("attached", "Whether the program is attached", attached.collect()),
+            ("unfit", "Whether the kernel refused the programs, so that nothing is protected", vec![(Vec::new(), status.unfit.into())]),
             ("paused", "Whether shedding is paused", vec![(Vec::new(), status.paused.into())]),
             ("build_info", "The version of the daemon", vec![(vec![("version", status.version.clone())], 1.0)]),
         ]

@@ -19,6 +19,12 @@ spec:
       hostNetwork: true
       hostPID: true
       nodeSelector: {{ .Values.nodeSelector | toJson }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - { key: kubernetes.io/arch, operator: In, values: [amd64, arm64] }
       tolerations: {{ .Values.tolerations | toJson }}
       imagePullSecrets: {{ .Values.imagePullSecrets | toJson }}
       containers:
@@ -29,13 +35,15 @@ spec:
             - run
             - --kubernetes
             - --state-dir=/var/lib/shedder
-            - --metrics={{ if .Values.podMonitor.enabled }}[::]{{ else }}127.0.0.1{{ end }}:{{ .Values.metrics.port }}
+            - --metrics={{ if .Values.podMonitor.enabled }}[$(NODE_IP)]{{ else }}127.0.0.1{{ end }}:{{ .Values.metrics.port }}
             {{- if index .Values "dry-run" }}
             - --dry-run
             {{- end }}
           env:
             - name: NODE_NAME
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
+            - name: NODE_IP
+              valueFrom: { fieldRef: { fieldPath: status.hostIP } }
           ports:
             - { name: metrics, containerPort: {{ .Values.metrics.port }} }
           securityContext:

@@ -162,6 +162,10 @@ fn check(cluster: &Cluster, machine: &mut Machine) -> Result<()> {
     println!("{}", cluster.sh(&format!("{SHEDDER} status"))?);
     let after = status()?;
     ensure!(after == before, "a probe failed at keep-tier 0: {after}");
+    cluster.sh("kubectl rollout restart --namespace shedder daemonset/shedder")?;
+    await_protection(cluster)?;
+    let incidents = cluster.sh(&format!("{SHEDDER} incidents"))?;
+    ensure!(incidents.contains("default/web"), "a new pod lost the incidents: {incidents}");
     println!("The pod shed by tier, and its probes passed at keep-tier 0.");
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use lab::{
     cluster::{Cluster, annotated},
     containers::{self, CALM, CAPACITY, wait_for_replicas},
@@ -13,8 +13,10 @@ use lab::{
     node::{Node, PORT},
     secs,
     server::{Server, Style},
+    wait_until, wire,
 };
 use serde_json::json;
+use shedder_common::Tier;
 
 use super::{Figures, interleave, print_header, print_row};
 
@@ -33,6 +35,9 @@ pub fn run(rounds: usize, only: &str) -> Result<()> {
     }
     if "pods".contains(only) {
         pods(rounds)?;
+    }
+    if "outage".contains(only) {
+        outage()?;
     }
     Ok(())
 }
@@ -66,6 +71,50 @@ fn overload(rounds: usize) -> Result<()> {
             Figures::of(&runs, |run| run[index].1 as f64).and_highest(0),
         ]);
     }
+    Ok(())
+}
+
+/// The API server refuses the daemon's every request for five minutes.
+fn outage() -> Result<()> {
+    let node = Node::new()?;
+    let cluster = Cluster::start(&node.pair.server, false)?;
+    cluster.install("dry-run: false\ntrust-dscp: [192.0.2.2]")?;
+    let pod =
+        cluster.pod(&node, "default", "web", annotated(json!({ "shedder/ports": "8080" })))?;
+    let (_server, daemon) =
+        (Server::start(&pod.guest.host, Style::Blocked, PORT, 200.0)?, cluster.daemon()?);
+    wait_for_replicas(&daemon, 1)?;
+    daemon.keep(Tier::P1)?;
+    let role = cluster.sh("kubectl create clusterrolebinding back --clusterrole=shedder-shedder --serviceaccount=shedder:shedder --dry-run=client -o json")?;
+    cluster.sh("kubectl delete clusterrolebinding shedder-shedder")?;
+    let is_out = || Ok(daemon.status()?.warnings.concat().contains("stay protected"));
+    wait_until("its watch has ended", secs(60), is_out)?;
+    let refusals = || {
+        let line = cluster
+            .sh("kubectl get --raw /metrics | grep '^authorization_attempts_total.*no-opinion'")?;
+        line.split_whitespace().last().context("no count")?.parse::<u64>().context("no count")
+    };
+    print_header(&["minute", "requests", "P1 connects", "P3 connects"]);
+    for minute in 1..=5 {
+        let before = refusals()?;
+        sleep(secs(60));
+        let connects = |tier| {
+            wire::connect(&node.pair.client, pod.guest.at(PORT), None, Some(tier))
+                .is_ok()
+                .to_string()
+        };
+        print_row(&[
+            minute.to_string(),
+            (refusals()? - before).to_string(),
+            connects(Tier::P1),
+            connects(Tier::P3),
+        ]);
+    }
+    cluster.sh(&format!("kubectl create -f - <<'END'\n{role}\nEND"))?;
+    println!(
+        "\nIt was watching again after {:.0?}.",
+        wait_until("it is back", secs(60), || Ok(!is_out()?))?
+    );
     Ok(())
 }
 
