@@ -82,7 +82,7 @@ pub(super) fn decide_warnings(service: &Service) -> Vec<String> {
     let is_unseen =
         !service.observes_backend() && !service.has_signal(SignalKind::sees_inside_without_timing);
     let unseen = is_unseen.then(|| {
-        "no backend is observed, and a question does not show when its request ended; add `observe-ports` or `observe-sockets`".into()
+        "no backend is observed, so shedder hears when a request begins but not when it ends; add `observe-ports` or `observe-sockets`".into()
     });
     let shadowed = routes.iter().enumerate().filter_map(|(index, route)| {
         let earlier = routes[..index].iter().position(|earlier| earlier.covers(route))?;

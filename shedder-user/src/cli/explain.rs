@@ -113,7 +113,7 @@ fn fate_now(protected: &Protected, status: &Status) -> Result<String> {
         service.shedding && service.overridden.is_none() && service.admit_rate.is_some();
     let fate =
         if is_metered && protected.tier != Tier::P0 && protected.tier as u8 == service.keep_tier {
-            format!("admitted if the higher tiers have left a token, else {}", refusal(protected))
+            format!("admitted if the higher tiers have left room, else {}", refusal(protected))
         } else {
             fate(protected, service.keep_tier)
         };

@@ -119,7 +119,7 @@ impl Evictor {
         });
         match &self.closed.failure {
             None => log::info!(
-                "service {name}: closed {closed} open {tier} connections under sustained pressure"
+                "service {name}: closed {closed} open {tier} connections, since the overload goes on"
             ),
             Some(why) => {
                 log::error!("service {name}: {why}");

@@ -5,6 +5,8 @@ use crate::{
     engine::{Authority, Summary, Warning},
 };
 
+pub const DETACHED: &str = "Not protected: no interface is attached. The warnings say why.";
+
 pub fn of(service: &Service, summary: &Summary) -> String {
     let Summary { cause, load, shedding, keep, warnings, .. } = summary;
     let doing = crate::text::stance(*shedding, false, *keep as u8, cause.admitting.is_some());

@@ -21,6 +21,7 @@ use super::{
     replicas::{Replicas, Roster},
     report::Reporter,
     selection::Selection,
+    summary,
     threads::{Command, Threads},
     unparsed::Unparsed,
 };
@@ -347,6 +348,10 @@ impl Supervisor {
             self.reporter.status(&self.threads, &self.counters, &self.written, &started).await?;
         status.services.iter_mut().for_each(|it| self.endpoints.describe(it));
         let links = &self.installation.links;
+        if links.attached().next().is_none() {
+            let on_host = status.services.iter_mut().filter(|it| it.replicas.is_none());
+            on_host.for_each(|it| it.summary = summary::DETACHED.into());
+        }
         let own = links.warnings().chain(self.installation.timed.warnings());
         let own = own.chain(forwarding_warning(&self.plan.config)).chain(self.unparsed.warning());
         let own =

@@ -91,7 +91,8 @@ impl Engine {
 
     /// Takes on new settings. What was learnt about the signals and the law that stay is kept.
     pub fn reconfigure(&mut self, service: Arc<Service>) {
-        if service.law != self.service.law {
+        // Nothing is refused on the strength of what a dry run estimated.
+        if service.law != self.service.law || self.service.dry_run && !service.dry_run {
             self.law = Law::new(service.law, self.clock_step);
         }
         if service.evict != self.service.evict {
@@ -112,7 +113,9 @@ impl Engine {
         let mut learnt = Learnt::default();
         self.signals.requests.remember(&mut learnt);
         learnt.usual_rate = self.signals.demand.usual();
-        self.law.remember(&mut learnt);
+        if !self.service.dry_run {
+            self.law.remember(&mut learnt);
+        }
         Memory::new(now, Lease { gate, since: self.leased_at }, learnt)
     }
 

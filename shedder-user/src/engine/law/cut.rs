@@ -64,6 +64,9 @@ impl Cut {
         // A guess at capacity must not make room for itself.
         let drain_rate = share * self.limiter.capacity().min(backlog.proven);
         let (queued, target) = (backlog.queued(), subject.target_queue(drain_rate));
+        if is_enforced {
+            self.forecast = Forecast::default();
+        }
         // A few long polls that are not yet known as such can pass for a short queue.
         let is_no_queue =
             subject.is_prompt && queued < FEW * target && self.seconds > backlog.averaging_time();
@@ -81,14 +84,14 @@ impl Cut {
         // A short accept queue overflows before a slow correction takes effect.
         let lasts =
             subject.room.filter(|_| subject.is_in_kernel).map_or(f64::MAX, |room| room / capacity);
-        let correction =
-            (target - held) / (horizon.min(2.0 * lasts.max(TICK.as_secs_f64())) * share);
+        let horizon = horizon.min(2.0 * lasts.max(TICK.as_secs_f64())) * share;
+        let correction = (target - held) / horizon;
 
         let lasted = |so_far: Seconds, holds| if holds { so_far + demand.elapsed } else { 0.0 };
         let (is_far_over, fitting) = (queued > SPIKE * target, FITTING_SHARE * capacity);
         self.strained_for = lasted(
             self.strained_for,
-            is_far_over && (!is_enforced || -correction > ALIKE_SHARE * capacity),
+            is_far_over && (queued - target) / horizon > ALIKE_SHARE * capacity,
         );
         self.quiet_for = lasted(
             self.quiet_for,
@@ -105,8 +108,7 @@ impl Cut {
         let correction =
             if backlog.is_stalled() && is_enforced { correction.min(0.0) } else { correction };
         // Tiers that fit are spared, unless the wait is dangerous and refusing them would shorten it.
-        let wait = backlog.wait_at(drain_rate)
-            - (queued - held) / drain_rate.max(LEAST_RATE) * f64::from(!is_enforced);
+        let wait = backlog.wait_at(drain_rate) - (queued - held) / drain_rate.max(LEAST_RATE);
         let is_bearable = wait < NEARLY_FULL * subject.trigger || self.is_bypassed();
         let assured = f64::from(is_bearable) * fitting;
         Allowance {
