@@ -45,16 +45,21 @@ pub fn rate(per_second: f64) -> String {
     format!("{per_second:.*}", usize::from(0.0 < per_second && per_second < 9.95))
 }
 
-/// What is being done, in a few words. `is_metered` says that only a part of the keep-tier may get in.
-pub fn stance(shedding: bool, dry_run: bool, keep_tier: u8, is_metered: bool) -> String {
-    let whom = match (keep_tier, is_metered) {
+/// Who is shed at a keep-tier. `is_metered` says that only a part of that tier may get in.
+pub fn shed_tiers(keep_tier: u8, is_metered: bool) -> &'static str {
+    match (keep_tier, is_metered) {
         (0, _) => "all but P0",
         (1, false) => "P3 and P2",
         (1, true) => "P3, P2 and as needed P1",
         (2, false) => "P3",
         (2, true) => "P3 and as needed P2",
         _ => "part of P3",
-    };
+    }
+}
+
+/// What is being done, in a few words.
+pub fn stance(shedding: bool, dry_run: bool, keep_tier: u8, is_metered: bool) -> String {
+    let whom = shed_tiers(keep_tier, is_metered);
     match (shedding, dry_run) {
         (false, false) => "admitting everything".into(),
         (false, true) => "admitting everything (dry run)".into(),

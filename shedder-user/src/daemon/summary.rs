@@ -3,15 +3,17 @@
 use crate::{
     config::Service,
     engine::{Authority, Summary, Warning},
+    text,
 };
 
 pub const DETACHED: &str = "Not protected: no interface is attached. The warnings say why.";
 
 pub fn of(service: &Service, summary: &Summary) -> String {
     let Summary { cause, load, shedding, keep, warnings, .. } = summary;
-    let doing = crate::text::stance(*shedding, false, *keep as u8, cause.admitting.is_some());
-    // The keep-tier is on a line of its own.
-    let doing = doing.split(" (").next().unwrap_or_default();
+    let doing = match shedding {
+        true => format!("shedding {}", text::shed_tiers(*keep as u8, cause.admitting.is_some())),
+        false => "admitting everything".into(),
+    };
     let asked = load.map(|load| {
         let at_least = if load.is_bound { "at least " } else { "" };
         format!(" Clients ask for {at_least}{:.0}% of its capacity.", 100.0 * load.times)
