@@ -120,3 +120,18 @@ fn static_files_do_not_hide_the_queue_of_a_fast_site() {
 fn a_server_that_p0_and_p1_just_fill_is_not_taken_to_be_slow_by_nature() {
     assert_eq!(scored("slow-ports").shedder.tiers[0], 1.0);
 }
+
+#[test]
+fn a_crowd_that_starves_a_pool_is_shed_before_the_wait_is_long() {
+    assert!(scored("crowd-before-a-pool").holds());
+}
+
+#[test]
+fn a_server_that_costly_requests_silence_is_not_taken_to_pause() {
+    assert!(scored("costly-crawler").shedder.tiers[..2].iter().all(|served| *served > 0.9));
+}
+
+#[test]
+fn a_trial_ends_soon_where_a_dependency_has_slowed() {
+    assert!(scored("slower-dependency").holds());
+}

@@ -62,8 +62,6 @@ tunables! {
     INSTANT: Seconds = 0.003 in 0.001..=0.01;
     /// At least this share of the requests is taken to stand in line.
     LEAST_LINE_SHARE: Share = 0.05 in 0.01..=0.1;
-    /// A silence of this many usual response times, in which answers were due, is a stall.
-    STALL_RESPONSES: Times = 3.0 in 2.0..=6.0;
     /// A pause or a restart is over within this long.
     LONGEST_STALL: Seconds = 12.0 in 5.0..=30.0;
 
@@ -76,18 +74,14 @@ tunables! {
     SPIKE: Times = 2.0 in 1.5..=4.0;
     /// So many times is beyond what long polls can explain.
     STEEP: Times = 6.0 in 3.0..=12.0;
-    /// One request's wait is never more surprising than this,
-    MOST_SURPRISE: Nats = 5.0 in 3.0..=10.0;
-    /// and this much is no cause for worry. A usual request brings 1.
+    /// A wait that is this surprising is no cause for worry. A usual request brings 1.
     SURPRISE_ALLOWED: Nats = 1.5 in 1.1..=3.0;
-    /// Requests are late once their surprise adds up to this.
+    /// Requests are late, or starve, once their surprise adds up to this.
     LATE_EVIDENCE: Nats = 8.0 in 4.0..=16.0;
     /// A request that later ones have overtaken starves, once its wait for them is more surprising than this.
     STARVED_SURPRISE: Nats = 2.5 in 1.0..=5.0;
-    /// What each request that ends takes off that evidence,
+    /// What each request that ends takes off that evidence.
     STARVATION_ALLOWED: Nats = 0.35 in 0.1..=1.0;
-    /// and what it must add up to.
-    STARVATION_EVIDENCE: Nats = 5.0 in 2.5..=10.0;
     /// For how long starvation, long polls and a short queue are remembered.
     EVIDENCE_WINDOW: Seconds = 10.0 in 5.0..=30.0;
     /// No tier is charged more than this many times the cheapest.
@@ -131,9 +125,7 @@ tunables! {
     HOLD_DELAY: Seconds = 0.03 in 0.02..=0.2;
 
     // The ceiling.
-    /// It lets in at once what the service does in this share of `max-wait`,
-    CEILING_BURST: Share = 0.6 in 0.3..=1.2;
-    /// and at least what a few browsers open together.
+    /// It lets in at once at least what a few browsers open together.
     LEAST_BURST: Requests = 24.0 in 12.0..=48.0;
     /// A measured capacity is forgotten after this long.
     CAPACITY_LIFETIME: Seconds = 3600.0 in 600.0..=7200.0;

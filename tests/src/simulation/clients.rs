@@ -38,7 +38,17 @@ impl Simulation<'_> {
         self.outcome.fates.push(Fate { queued_for: Seconds::INFINITY, ..Fate::of(request, None) });
         self.is_open.push(true);
         self.awaited += usize::from(request.kind == Kind::Ordinary);
-        self.attempt(fate, 0, self.now + request.deadline);
+        self.unsent[request.tier].push_back(fate);
+        self.send_next(request.tier);
+    }
+
+    fn send_next(&mut self, tier: usize) {
+        let has_room = tier > 1 || self.under_way[tier] < self.workload.network.upper_pool;
+        if let Some(fate) = self.unsent[tier].pop_front_if(|_| has_room) {
+            let Request { at, deadline, .. } = self.outcome.fates[fate].request;
+            self.under_way[tier] += 1;
+            self.attempt(fate, 0, self.now.max(at + deadline));
+        }
     }
 
     pub(super) fn ask_again(&mut self, member: usize) {
@@ -252,6 +262,8 @@ impl Simulation<'_> {
         let fate = self.attempts[id].fate;
         (self.attempts[id].is_over, self.is_open[fate]) = (true, false);
         self.outcome.fates[fate].latency = latency;
+        self.under_way[self.request(id).tier] -= 1;
+        self.send_next(self.request(id).tier);
         match self.request(id).kind {
             Kind::Ordinary => self.awaited -= 1,
             Kind::Crowd(member) => {

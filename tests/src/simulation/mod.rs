@@ -76,6 +76,9 @@ struct Simulation<'a> {
     awaited: usize,
     /// For each tier, its idle connections.
     pools: [Vec<usize>; 4],
+    /// For each tier, the requests that have left the client, and those that wait in it.
+    under_way: [usize; 4],
+    unsent: [VecDeque<usize>; 4],
     /// How many requests each member of the crowd has made.
     asked_by_crowd: Vec<u32>,
     /// The connections in each accept queue.
@@ -111,6 +114,8 @@ pub fn simulate_only(
         is_open: Vec::new(),
         awaited: 0,
         pools: Default::default(),
+        under_way: [0; 4],
+        unsent: Default::default(),
         asked_by_crowd: vec![1; workload.crowd.as_ref().map_or(0, |crowd| crowd.size)],
         listeners: vec![VecDeque::new(); listeners],
         workers: match protection {

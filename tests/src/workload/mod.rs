@@ -160,12 +160,20 @@ pub struct Network {
     pub flood: (Steps<PerSecond>, usize),
     /// Whether shedder can time requests.
     pub is_timed: bool,
+    /// The requests that P0 or P1 may have under way, as with a pool of that size. The rest wait in the client.
+    pub upper_pool: usize,
 }
 
 impl Default for Network {
     fn default() -> Self {
         let flood = (Steps::constant(0.0), 3);
-        Self { round_trip: 0.0002, listeners: Listeners::One, flood, is_timed: true }
+        Self {
+            round_trip: 0.0002,
+            listeners: Listeners::One,
+            flood,
+            is_timed: true,
+            upper_pool: usize::MAX,
+        }
     }
 }
 

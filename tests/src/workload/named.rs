@@ -90,6 +90,11 @@ pub fn all() -> Vec<(&'static str, Workload)> {
         ("crowd-of-150-requests", Workload { settings: "shed = 'requests'", ..crawled_by(150, 0.1) }),
         ("crowd-of-45", crawled_by(45, 0.1)),
         ("crowd-that-grows", crawled_by(120, 240.0)),
+        ("crowd-before-a-pool", Workload {
+            capacity: 250.0, order: Order::Shared, pools: Some(10), settings: "shed = 'requests'", deadline: 0.9,
+            demand: Steps::constant([0.0, 0.2, 0.0, 0.0]), network: Network { upper_pool: 10, ..Network::default() },
+            ..crawled_by(80, 0.3)
+        }),
         ("crawler-3x", Workload {
             classes: Class::WITH_STATIC_FILES, demand: p3_rises([0.1, 0.1, 0.13, 0.0], 10.0, 3.0), ..small_site(20.0)
         }),

@@ -69,9 +69,9 @@ impl Ceiling {
         let wanted = self.capacity(situation).map(|capacity| {
             // A bound from crowding is mostly several times too high.
             let share = if requests.capacity_bound() == Some(capacity) {
-                CEILING_BURST / FEW
+                TRIGGER_SHARE / FEW
             } else {
-                CEILING_BURST
+                TRIGGER_SHARE
             };
             let lasts = share * situation.max_wait() + requests.backlog.usual_time;
             // A burst may be all pages, where the usual mix is mostly static files.

@@ -20,8 +20,9 @@ pub(super) fn overload(
         return None;
     }
     let is_surge = demand.surging().contains(&true);
-    let is_answering =
-        backlog.silent_for * demand.usual() < FEW * backlog.request_weight && !backlog.is_stalled();
+    let is_answering = backlog.is_swamped
+        || backlog.silent_for * demand.usual() < FEW * backlog.request_weight
+            && !backlog.is_stalled();
     let expected = capacity.unwrap_or(f64::MAX).min(BEATEN * backlog.proven.max(demand.usual()));
     let (share, arriving, draining) =
         (backlog.line_share(), arrival_rate(subject), drain_rate(subject, expected));
@@ -99,7 +100,7 @@ pub(super) fn is_queue(&Subject { backlog, is_conclusive, trigger, room, .. }: &
     let weight = backlog.request_weight;
     let has_waited = late.mean_stay() - backlog.usual_time >= TELLING_SHARE * trigger
         || room.is_some_and(|room| backlog.queued() >= NEARLY_FULL * room);
-    let has_lasted = whole.seconds >= TREND_WINDOW.max(STALL_RESPONSES * backlog.usual_time)
+    let has_lasted = whole.seconds >= TREND_WINDOW.max(FEW * backlog.usual_time)
         && whole.seconds >= (2.0 * late.mean_stay()).min(LONGEST_AVERAGE + TREND_WINDOW);
     let answers_no_more = early.served.min(late.served) >= 2.0 * FEW * weight
         && late.served - early.served

@@ -88,12 +88,16 @@ impl<'a> Subject<'a> {
         ];
         let held = limits.into_iter().flatten().reduce(f64::min);
         let target = (held.unwrap_or(SLOWDOWN_TARGET * slow_time(usual)) - usual).max(usual / 4.0);
+        // A usual time that was learnt during the cut has the queue of that moment in it.
+        let target = if requests.is_rebased { target / 4.0 } else { target };
         // Timed requests that the server has yet to read are counted here, and not in the kernel's backlog.
         let queue = situation.reading(|kind| *kind == SignalKind::Queue);
         let is_unread = signals.unread_share > 0.5;
         let is_watched = slowdown.or(over).or(exhausted).or(queue.filter(|_| is_unread)).is_some();
         let trigger = TRIGGER_SHARE * situation.max_wait();
         let trigger = over.map_or(trigger, |it| trigger.min(it.signal.limit - usual).max(target));
+        let is_crowded_out = signals.demand.is_crowded_out();
+        let trigger = if is_crowded_out { trigger.min(SPIKE * target) } else { trigger };
         let is_timed = requests.visibility.sees_requests() || signals.unanswered.len == 0.0;
         let backlog = if is_timed { &requests.backlog } else { &signals.unanswered };
         Some(Self {

@@ -28,6 +28,8 @@ pub struct Backlog {
     growth_before_silence: Requests,
     /// Whether a stall further on explains it.
     pub is_held_up: bool,
+    /// Whether a surge had filled it by its last answer. Then a silence is hard work, and no pause.
+    pub is_swamped: bool,
     answered: Ratio,
     history: History,
 }
@@ -47,6 +49,7 @@ impl Default for Backlog {
             moving_for: 0.0,
             growth_before_silence: 0.0,
             is_held_up: false,
+            is_swamped: false,
             answered: Ratio::default(),
             history: History::default(),
         }
@@ -71,7 +74,7 @@ impl Backlog {
         let is_moving = self.standing_for > 0.0 && !self.is_stalled();
         self.moving_for = lasted(self.moving_for, is_moving);
         self.growth = (self.growth + tick.excess()).max(0.0) * f64::from(self.standing_for > 0.0);
-        if self.is_stalled() {
+        if self.is_stalled() && !self.is_swamped {
             // A spike can silence a service too.
             let plausible = 2.0 * SPIKE * self.proven * self.silent_for;
             let beyond = (self.window(self.silent_for).whole.joined - plausible).max(0.0);
@@ -139,7 +142,6 @@ impl Backlog {
     pub fn is_stalled(&self) -> bool {
         let due = 2.0 * FEW * self.request_weight / self.throughput();
         self.is_held_up
-            || self.silent_for
-                > due.min(LONGEST_AVERAGE).max(STALL_RESPONSES * self.usual_time).max(HORIZON)
+            || self.silent_for > due.min(LONGEST_AVERAGE).max(FEW * self.usual_time).max(HORIZON)
     }
 }

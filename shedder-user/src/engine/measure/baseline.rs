@@ -90,7 +90,7 @@ impl Distribution {
     fn surprises(&self, count: Requests) -> [f64; BUCKETS] {
         let slow = self.count() - self.buckets[0];
         // One request in all that were seen may always be the next to take longer.
-        let most = (1.0 + self.count().min(SURGE_EVIDENCE * count)).ln().min(MOST_SURPRISE);
+        let most = (1.0 + self.count().min(SURGE_EVIDENCE * count)).ln();
         let (mut left, mut last) = (slow, 0.0_f64);
         from_fn(|at| {
             let reaching = left - self.buckets[at] / 2.0;

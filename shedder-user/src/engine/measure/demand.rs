@@ -49,6 +49,8 @@ pub struct Demand {
     /// The last totals.
     counted: Option<ServiceCounters>,
     mean_cost: Ratio,
+    /// What P0 and P1 have asked less than they used to, beyond a clear fall.
+    shortfall: Requests,
     /// When a trusted source was last seen with a mark, and without one.
     pub marked_at: Option<Duration>,
     pub unmarked_at: Option<Duration>,
@@ -133,6 +135,16 @@ impl Demand {
             let most = SURGE_EVIDENCE + SURGE_EVIDENCE.max(allowed * HORIZON);
             tier.surplus = (tier.surplus + tier.asked - allowed * elapsed).clamp(0.0, most);
         }
+        let missing = self.tiers[..2]
+            .iter()
+            .map(|tier| NEARLY_FULL * tier.usual.get().unwrap_or(0.0) * elapsed - tier.asked);
+        self.shortfall = (self.shortfall + missing.sum::<f64>()).clamp(0.0, 2.0 * RATE_SAMPLE);
+    }
+
+    /// Whether P0 and P1 get fewer requests in as a lower tier surges. Clients with a pool do that when answers
+    /// are slow: their queue is on their own side.
+    pub fn is_crowded_out(&self) -> bool {
+        self.shortfall > RATE_SAMPLE && self.surging()[2..].contains(&true)
     }
 
     /// Takes the last tick for a usual one.

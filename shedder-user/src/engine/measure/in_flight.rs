@@ -116,6 +116,8 @@ pub struct InFlight {
     /// Likewise, those that came over open connections.
     pub on_open: [Requests; 4],
     pub untimed: f64,
+    /// Whether the baseline was learnt anew since the law engaged.
+    pub is_rebased: bool,
 }
 
 impl InFlight {
@@ -394,12 +396,18 @@ impl InFlight {
             std::mem::take(&mut self.undelivered) - self.baseline.failed_share * self.tick.joined;
         self.tick.bypassed = self.tick.joined - growth - undelivered - self.tick.served;
         self.backlog.record(len, self.tick);
+        if self.backlog.silent_for == 0.0 {
+            let queued = self.backlog.queued();
+            self.backlog.is_swamped =
+                is_surging.contains(&true) && self.is_late() && queued > FEW.max(len - queued);
+        }
         self.backlog.room = self.room.end_tick(&self.backlog, self.is_late(), self.max_wait());
     }
 
     fn learn(&mut self) {
         let Context { is_surging, is_engaged, is_exhausted, .. } = self.context;
         self.costs.end_tick();
+        self.is_rebased &= is_engaged;
         let has_cause = is_surging.contains(&true) || is_exhausted;
         // A daemon that starts in an overload has nothing better than the short queue that it holds.
         let is_first_calm = !self.baseline.is_known()
@@ -414,7 +422,7 @@ impl InFlight {
     /// Takes the latest answers for what is usual.
     pub fn rebase(&mut self) {
         self.baseline.rebase(self.longest_stay());
-        self.baseline.seconds = 0.0;
+        (self.baseline.seconds, self.is_rebased) = (0.0, true);
         self.overtaking.forget_starvation();
         (self.lateness, self.costs, self.usual_time, self.backlog.room) = Default::default();
     }

@@ -91,7 +91,7 @@ impl Overtaking {
         self.starvation.end_tick();
         // The lower tiers' long polls may have begun with no surge to tell of it.
         let evidence = self.starvation.sum([is_surging[0], is_surging[1], true, true]);
-        if may_judge && evidence >= STARVATION_EVIDENCE {
+        if may_judge && evidence >= LATE_EVIDENCE {
             self.starved_at = now;
         }
         self.is_starving =
