@@ -394,7 +394,8 @@ impl Rules {
             let Address { high, low } = node.pivot;
             let is_below = address.high < high || address.high == high && address.low < low;
             link = usize::from(if is_below { node.below.0 } else { node.at_or_above.0 });
-            depth += 1;
+            // Unrolled, the loops would be a third of the program, and of the time that it takes to load.
+            depth = crate::opaque(depth + 1);
         }
         link
     }

@@ -3,6 +3,7 @@
 use super::{
     arrival::{Arrival, after_quota, has_token, pass_as, report},
     crossing::was_charged,
+    flood,
     outcome::{Outcome, Reason, Verdict},
     responder,
 };
@@ -89,7 +90,11 @@ fn judge(
     let source = arrival.source(maps)?;
     let flow = Flow::new(maps.flow(hash.flow_slot())?, hash);
     // Plain UDP has no flows: every datagram is a first attempt.
-    let has_flow = headers.tcp || port.is(Protocol::Quic);
+    let has_flow = if headers.tcp {
+        flood::skips_table(maps, arrival, source, now) != Some(true)
+    } else {
+        port.is(Protocol::Quic)
+    };
 
     let (first, retry, marking) = match if has_flow { flow.recall(now) } else { Seen::Never } {
         Seen::Admitted { tier, as_retry } => {

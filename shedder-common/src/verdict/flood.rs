@@ -6,21 +6,40 @@
 //! most flows out before they retransmit anyway.
 
 use super::{
-    arrival::may_be_probe,
+    arrival::{Arrival, may_be_probe},
     join::may_be_join,
     outcome::{Outcome, Reason, Verdict},
 };
 use crate::{
-    classify::classify,
+    classify::{classify, presumed_tier},
     flow::Trace,
     maps::{FLOW_SLOTS, Maps, Nanos},
     packet::{Frame, Headers},
+    rules::Source,
 };
 
 /// Each CPU may fill the table once a second.
 const VISIT_COST: Nanos = 1_000_000_000 / FLOW_SLOTS as Nanos;
 /// The longest kernel tick.
 const VISIT_BURST: Nanos = 10_000_000;
+
+/// Whether a SYN that [`refuse_flood`] has left is refused as a first attempt, with no visit. Its tier is
+/// wholly shed, so charging a retransmission to a quota again demotes nothing that would get in.
+#[inline(always)]
+pub(super) fn skips_table(
+    maps: &impl Maps,
+    arrival: &Arrival,
+    source: Source,
+    now: Nanos,
+) -> Option<bool> {
+    let Arrival { rules, ref packet, port } = *arrival;
+    Some(
+        maps.visits()?.get() > now + VISIT_BURST
+            && presumed_tier(rules, port, source, packet.dscp)
+                > maps.gate(port.service())?.keep_tier(now)?
+            && !maps.trace(Trace::slot_of(packet))?.is_left(now),
+    )
+}
 
 /// `None` leaves the SYN to [`admit`](super::admit), which would refuse whatever this does.
 #[inline(always)]
@@ -45,7 +64,7 @@ pub fn refuse_flood(
     let service = port.service();
     let source = rules.source(tuple.source, service)?;
     let (tier, marking) = classify(rules, port, source, packet.dscp);
-    // A quota must count the attempt, and does not count a retransmission.
+    // A quota must count the attempt.
     if source.is_exempt()
         || source.group().is_some()
         || may_be_probe(maps, port, source)

@@ -125,8 +125,10 @@ pub fn triage(frame: &(impl Frame + ?Sized), maps: &impl Maps, headers: &Headers
     {
         Triage::Segment(None)
     } else if wanted & ANY_TURNS != 0 {
-        let is_idle = frame.packet(headers).is_some_and(|packet| is_idle(maps, &packet));
-        if is_idle { Triage::Pass(Reason::Established) } else { Triage::Turn }
+        match frame.packet(headers) {
+            Some(packet) if is_idle(maps, &packet) => Triage::Pass(Reason::Established),
+            _ => Triage::Turn,
+        }
     } else {
         Triage::Pass(Reason::Established)
     }
