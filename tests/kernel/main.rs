@@ -1,5 +1,5 @@
 //! Tests against the real kernel: the loaded program, the real daemon, and real sockets between
-//! network namespaces. They need root, and run one at a time because some measure the machine.
+//! network namespaces. They need root.
 
 mod attaching;
 mod calls;
@@ -30,6 +30,7 @@ mod replies;
 mod requests;
 mod restarts;
 mod rig;
+mod runner;
 mod scraping;
 mod servers;
 mod shipped;
@@ -46,10 +47,9 @@ mod unix_sockets;
 mod upgrades;
 mod verdicts;
 
-use std::{process::ExitCode, sync::atomic::Ordering};
+use std::process::ExitCode;
 
-use libtest_mimic::{Arguments, Completion, Trial};
-use rig::Skip;
+use runner::Run;
 
 type Test = (&'static str, fn() -> anyhow::Result<()>);
 
@@ -81,11 +81,32 @@ const ALSO_AT_TC: [&str; 16] = [
     "hops::a_server_reads",
 ];
 
+/// The tests that load the CPUs or measure them, or that depend on timing, likewise. They run one at a time.
+const ALONE: &[&str] = &[
+    "containers::real",
+    "control::",
+    "eviction::",
+    "incidents::counts_are_the_clients",
+    "one_way::a_daemon",
+    "operating::two_overloads",
+    "protocols::",
+    "quotas::a_group",
+    "requests::the_law",
+    "requests::without_it",
+    "restarts::the_laws_gate",
+    "restarts::the_next_daemon",
+    "servers::a_",
+    "servers::php",
+    "signals::a_saturated",
+    "signals::a_throttled",
+    "signals::cpu_load",
+    "signals::run_queue",
+    "sites::",
+    "threads::a_server",
+    "verdicts::the_bucket",
+];
+
 fn main() -> ExitCode {
-    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    let unusable =
-        lab::host::private_bpffs().err().map(|error| format!("{error:#}; use `cargo xtask test`"));
-    let is_ci = std::env::var_os("CI").is_some();
     let in_vm = |tests| std::env::var_os("SHEDDER_IN_VM").map_or(&[][..], |_| tests);
     let modules = [
         verdicts::TESTS,
@@ -133,21 +154,11 @@ fn main() -> ExitCode {
         incidents::TESTS,
         upgrades::TESTS,
     ];
-    let trial = |((name, test), at_tc): (Test, bool)| {
-        let (unusable, suffix) = (unusable.clone(), if at_tc { " at tc" } else { "" });
-        Trial::ignorable_test(format!("{name}{suffix}"), move || {
-            lab::daemon::AT_TC.store(at_tc, Ordering::Relaxed);
-            match unusable.map_or_else(test, |why| Err(Skip(why).into())) {
-                Ok(()) => Ok(Completion::Completed),
-                Err(error) if error.is::<Skip>() && !is_ci => Ok(Completion::ignored_with(error)),
-                Err(error) => Err(format!("{error:?}").into()),
-            }
-        })
-    };
     let runs = modules.into_iter().flatten().flat_map(|&(name, test)| {
         let name = name.trim_start_matches("kernel::");
-        let again = ALSO_AT_TC.iter().any(|start| name.starts_with(start));
-        [false].into_iter().chain(again.then_some(true)).map(move |at_tc| ((name, test), at_tc))
+        let is_among = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
+        let run = Run { name, test, at_tc: false, is_alone: is_among(ALONE) };
+        [run].into_iter().chain(is_among(&ALSO_AT_TC).then_some(Run { at_tc: true, ..run }))
     });
-    libtest_mimic::run(&arguments, runs.map(trial).collect()).exit_code()
+    runner::run(runs.collect())
 }
