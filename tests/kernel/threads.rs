@@ -16,6 +16,7 @@ use crate::rig::{PORT, Rig, Skip, TRUST, at, manual, need, outcome, web};
 
 crate::tests![
     a_late_tick_is_counted,
+    a_calm_daemon_sleeps_until_requests_leap,
     only_the_control_thread_is_real_time,
     the_control_threads_stack_and_code_are_locked_within_the_units_limit,
     a_server_that_accepts_at_once_is_protected_among_idle_services_as_it_is_alone,
@@ -37,6 +38,24 @@ fn a_late_tick_is_counted() -> Result<()> {
         Ok(later.ticks - status.ticks > 25 + later.late_ticks - status.late_ticks)
     })
     .map(drop)
+}
+
+fn a_calm_daemon_sleeps_until_requests_leap() -> Result<()> {
+    let rig = Rig::new(&manual(""), &[])?;
+    let _server = Server::start(&rig.pair.server, Style::Eager, PORT, 2000.0)?;
+    // Asking for the status is a tick too, so it is asked only twice.
+    let ticks_in = |work: &dyn Fn() -> Result<()>| {
+        let before = rig.daemon.status()?.ticks;
+        work()?;
+        sleep(secs(2));
+        anyhow::Ok(rig.daemon.status()?.ticks - before)
+    };
+    sleep(secs(2));
+    let asleep = ticks_in(&|| Ok(()))?;
+    let leap = Load::new(at(false, PORT), &[(millis(300), mix(2000.0, 0.5))]);
+    let woken = ticks_in(&|| leap.run(&rig.pair.client).map(drop))?;
+    assert!(asleep < 20 && woken > 30, "{asleep} ticks, and then {woken}");
+    Ok(())
 }
 
 /// Each thread's name and `/proc` directory.

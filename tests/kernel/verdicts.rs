@@ -77,13 +77,19 @@ fn every_program_is_well_within_the_verifiers_limit() -> Result<()> {
     program.load_timing()?;
     let counts = program.verified_instructions();
     println!("verified, of {VERIFIER_LIMIT}: {counts:?}");
-    assert!(counts.len() == 7 && counts.iter().all(|(_, count)| *count < VERIFIER_LIMIT / 2));
+    assert!(counts.len() == 8 && counts.iter().all(|(_, count)| *count < VERIFIER_LIMIT / 2));
     Ok(())
 }
 
 fn a_flood_is_refused_and_counted_but_never_takes_an_admitted_syn() -> Result<()> {
+    flood(&manual(""))?;
+    // A source with a quota takes another way.
+    flood(&(manual("") + "[[quota]]\nname = 'g'\nsources = ['192.0.2.2']\nP1 = '100/s'"))
+}
+
+fn flood(config: &str) -> Result<()> {
     const FLOOD: u32 = 100_000;
-    let (mut twins, at_tc) = (Twins::new(&manual(""))?, AT_TC.load(Ordering::Relaxed));
+    let (mut twins, at_tc) = (Twins::new(config)?, AT_TC.load(Ordering::Relaxed));
     let [admitted, refused] = [(); 2].map(|()| Frame::syn(false, PORT).marked(Tier::P3).bytes());
     let [p1, retried] = [(); 2].map(|()| Frame::syn(false, PORT).marked(Tier::P1).bytes());
     assert!(

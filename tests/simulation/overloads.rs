@@ -450,3 +450,15 @@ fn eviction_makes_room_beside_a_crowd_that_waits_for_its_answers() {
     let by_default = run(&crowded(""), 1);
     assert!(by_default.served_of(10.0..14.0, 0..2) >= 0.99 && by_default.evicted == 0);
 }
+
+#[test]
+fn a_calm_service_is_seldom_looked_at_and_its_spike_at_once() {
+    for (capacity, seed) in
+        [200.0, 2000.0].into_iter().flat_map(|it| (1..4).map(move |seed| (it, seed)))
+    {
+        let outcome = run(&Workload::spike(capacity, 10, 10.0, 60.0..61.0, 61.0), seed);
+        let calm = outcome.ticks.iter().filter(|at| (10.0..60.0).contains(*at)).count();
+        let first = outcome.ticks.iter().find(|at| **at >= 60.0).unwrap();
+        assert!(calm < 50 * 8 && *first < 60.02, "{calm} ticks, and then one at {first}");
+    }
+}

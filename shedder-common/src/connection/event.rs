@@ -20,8 +20,10 @@ pub struct Event {
     pub port: u16,
     /// The length of the segment's payload, or 65,535 if it is longer.
     pub len: u16,
-    pub service: u8,
     pub tier: u8,
     /// The request stands for two to the power of this many.
-    pub shift: u16,
+    pub shift: u8,
+    /// Nonzero if requests pile up or leap, so that the daemon must look at once.
+    pub is_alarm: u8,
+    pub service: u8,
 }

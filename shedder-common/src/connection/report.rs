@@ -17,6 +17,9 @@ use crate::{
 const REQUEST_COST: Nanos = 125_000;
 const DETAIL_COST: Nanos = REQUEST_COST / 4;
 const BURST: Nanos = 100_000_000;
+/// The alarm's bucket holds so many requests, and what leaks from it in so long.
+const ALARM_REQUESTS: u64 = 8;
+const ALARM_SLACK: Nanos = 50_000_000;
 /// The least time between two reports of a long request.
 const PIECE_GAP_MILLIS: u32 = 20;
 
@@ -81,13 +84,29 @@ pub(super) fn tell(
     let burst = if is_stream && is_dispensable { BURST / 2 } else { BURST };
     if is_free || bucket::take(details, tracker.now(), DETAIL_COST, burst) {
         let ends = !is_stream && marks.has(Marks::COMPLETED) && slot.dialog.owed() == 0;
-        emit(tracker, place, slot, marks | Marks::FIRST.when(is_first), len);
+        let is_alarm = u8::from(is_alarming(tracker, slot.service(), marks) == Some(true));
+        let event = event(place, slot, marks | Marks::FIRST.when(is_first), len);
+        tracker.emit(Event { is_alarm, ..event });
         // Set after the report, so that however the two directions race, an end follows it.
         slot.is_pending.set(!ends && !ends_all);
     } else if burst == BURST {
         drop_open(tracker, place, slot);
     }
     Some(())
+}
+
+/// A leaky bucket that requests fill and their answers nearly empty. It overflows when they pile up, or leap.
+#[inline(always)]
+fn is_alarming(tracker: &impl Tracker, service: ServiceId, marks: Marks) -> Option<bool> {
+    let (alarm, gap) = (&tracker.budgets(service)?.alarm, tracker.alarm_gap(service)?);
+    let now = tracker.now();
+    if marks.has(Marks::COMPLETED) && alarm.get() > now {
+        alarm.set(alarm.get().saturating_sub(gap - gap / 8));
+    }
+    Some(
+        marks.has(Marks::BEGUN)
+            && !bucket::take(alarm, now, gap, ALARM_REQUESTS * gap + ALARM_SLACK),
+    )
 }
 
 /// Decides whether a request that begins is reported.
@@ -158,16 +177,16 @@ fn drop_open(tracker: &impl Tracker, place: Place, slot: &Slot) {
     slot.is_reported.set(false);
     if slot.is_pending.get() {
         slot.is_pending.set(false);
-        emit(tracker, place, slot, Marks::DROPPED, 0);
+        tracker.emit(event(place, slot, Marks::DROPPED, 0));
     }
 }
 
 #[inline(always)]
-fn emit(tracker: &impl Tracker, place: Place, slot: &Slot, marks: Marks, len: u32) {
+fn event(place: Place, slot: &Slot, marks: Marks, len: u32) -> Event {
     let sampling = slot.sampling.get();
     let traits =
         Marks::OBSERVED.when(slot.is_observed.get()) | Marks::MPTCP.when(slot.is_multipath.get());
-    tracker.emit(Event {
+    Event {
         at: 0,
         marks: marks | traits,
         slot: place.slot(),
@@ -176,6 +195,7 @@ fn emit(tracker: &impl Tracker, place: Place, slot: &Slot, marks: Marks, len: u3
         len: len.min(u16::MAX.into()) as u16,
         service: slot.service.get(),
         tier: slot.tier() as u8,
-        shift: u16::from(sampling.connection_shift) + u16::from(sampling.request_shift),
-    });
+        shift: sampling.connection_shift.wrapping_add(sampling.request_shift),
+        is_alarm: 0,
+    }
 }

@@ -47,5 +47,6 @@ pub struct Budgets {
     pub(super) requests: Word,
     pub(super) details: Word,
     pub(super) joins: Word,
-    padding: [u64; 5],
+    pub(super) alarm: Word,
+    padding: [u64; 4],
 }

@@ -57,6 +57,8 @@ pub trait Tracker {
     fn slot(&self, slot: u32) -> Option<&Slot>;
     fn opening(&self, slot: u32) -> Option<&Word>;
     fn sampling(&self, service: ServiceId) -> Option<Sampling>;
+    /// The time in which one request leaks from the alarm's bucket. Zero for no alarm.
+    fn alarm_gap(&self, service: ServiceId) -> Option<Nanos>;
     fn budgets(&self, service: ServiceId) -> Option<&Budgets>;
     fn count(&self, service: ServiceId, update: impl FnOnce(&mut TurnCounters));
     /// Stamps the event and queues it, or counts it as lost.

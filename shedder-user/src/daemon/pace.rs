@@ -27,6 +27,12 @@ impl Pace {
         self.due = Duration::ZERO;
     }
 
+    pub fn set_shortest(&mut self, shortest: Duration) {
+        if std::mem::replace(&mut self.period[0], shortest) > shortest {
+            self.due = self.due.min(clock::now() + (self.cost * REST).min(self.period[1]));
+        }
+    }
+
     pub fn when_due(&mut self, work: impl FnOnce(Duration)) {
         let now = clock::now();
         if now < self.due {

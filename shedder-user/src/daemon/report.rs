@@ -54,7 +54,8 @@ impl Reporter {
         let reports = match self.0.take().filter(|reports| now < reports.at + TICK) {
             Some(fresh) => fresh,
             None => {
-                Reports { at: now, control: threads.report().await?, notes: threads.notes().await? }
+                // In this order, the report is of a fresh observation.
+                Reports { at: now, notes: threads.notes().await?, control: threads.report().await? }
             }
         };
         let Reports { control, notes, .. } = self.0.insert(reports);

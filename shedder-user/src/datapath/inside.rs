@@ -8,7 +8,7 @@ use super::{
     attachment::{Attachment, Seat},
     clsact::Role,
     marking,
-    object::{HOME, INSIDE_PROGRAM, load_classifier},
+    object::{HOME, INSIDE_PROGRAM, load_classifier, load_tracking},
     rivals,
     sys::Direction,
 };
@@ -44,12 +44,8 @@ pub struct InsideLink {
 impl InsideHooks {
     pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
         let admission = load_classifier(ebpf, INSIDE_PROGRAM)?;
-        let mut timing = || {
-            let mut load = |name| load_classifier(ebpf, name);
-            Ok([load("shedder_ct_out")?, load("shedder_ct_in")?, load("shedder_ct_lo")?])
-        };
-        let timing = timing()
-            .map_err(|error: anyhow::Error| format!("the kernel refused the program: {error}"));
+        let timing = load_tracking(ebpf, ["shedder_ct_out", "shedder_ct_in", "shedder_ct_lo"])
+            .map_err(|error| format!("the kernel refused the program: {error}"));
         let marks =
             Tier::ALL.into_iter().map(|tier| marking::load(0, tier)).collect::<Result<_>>()?;
         Ok(Self { admission, timing, marks })

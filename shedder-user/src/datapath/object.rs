@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use aya::{
     Ebpf, Pod,
-    maps::Map,
+    maps::{Map, ProgramArray},
     programs::{ProgramFd, SchedClassifier},
 };
 
@@ -17,6 +17,8 @@ pub(super) const TC_PROGRAM: &str = "shedder_tc";
 pub(super) const INSIDE_PROGRAM: &str = "shedder_ct";
 /// For ingress, egress and the loopback.
 pub(super) const TIMING_PROGRAMS: [&str; 3] = ["shedder_in", "shedder_out", "shedder_local"];
+/// What those end in, as do the ones for containers.
+pub(super) const TRACKER_PROGRAM: &str = "shedder_track";
 pub(super) const ASKING_PROGRAM: &str = "shedder_ask";
 pub(super) const CLOCK_PROGRAM: &str = "read_clock";
 
@@ -47,4 +49,13 @@ pub(super) fn load_classifier(ebpf: &mut Ebpf, name: &str) -> Result<ProgramFd> 
         program.load()?;
     }
     Ok(program.fd()?.try_clone()?)
+}
+
+/// Loads programs that end in the tracker, which works for as long as `ebpf` is kept.
+pub(super) fn load_tracking(ebpf: &mut Ebpf, names: [&str; 3]) -> Result<[ProgramFd; 3]> {
+    let tracker = load_classifier(ebpf, TRACKER_PROGRAM)?;
+    let calls = ebpf.map_mut("TRACKER").context("the BPF object has no map TRACKER")?;
+    ProgramArray::try_from(calls)?.set(0, &tracker, 0)?;
+    let [first, second, third] = names.map(|name| load_classifier(ebpf, name));
+    Ok([first?, second?, third?])
 }

@@ -18,7 +18,7 @@ use super::{
     inside::InsideHooks,
     object::{
         ADMISSION, ASKING_PROGRAM, CLOCK_PROGRAM, PROGRAM, Plain, TC_PROGRAM, TIMING_PROGRAMS,
-        take_map,
+        TRACKER_PROGRAM, take_map,
     },
     presence::Presence,
     rivals, sys,
@@ -71,7 +71,7 @@ impl Program {
     /// The same, with the programs that time requests verified meanwhile, since a pinned restart has
     /// little time. `pinned` are maps to go on with, by name.
     pub fn load_for_daemon(mode: Mode, pinned: Vec<(&str, PathBuf)>) -> Result<Loaded> {
-        Self::load_beside(&TIMING_PROGRAMS, mode, pinned)
+        Self::load_beside(&[&TIMING_PROGRAMS[..], &[TRACKER_PROGRAM]].concat(), mode, pinned)
     }
 
     fn load_beside(others: &[&str], mode: Mode, pinned: Vec<(&str, PathBuf)>) -> Result<Loaded> {

@@ -1,7 +1,7 @@
 //! The tc programs that time requests: attaching them, and their maps.
 
 use std::{
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Duration,
 };
 
@@ -13,6 +13,7 @@ use aya::{
 };
 use shedder_common::{
     connection::{Event, Sampling},
+    maps::Nanos,
     protocol::Side,
     rules::ServiceId,
 };
@@ -20,7 +21,7 @@ use shedder_common::{
 use super::{
     attachment::{Attachment, Hook, Seat},
     clsact::Role,
-    object::{Plain, TC_PROGRAM, TIMING_PROGRAMS, load_classifier, take_map},
+    object::{Plain, TC_PROGRAM, TIMING_PROGRAMS, load_tracking, take_map},
     sys::Direction,
 };
 use crate::{config::Mode, sockets::interface::Interface};
@@ -35,21 +36,14 @@ impl Timing {
     pub(super) fn load(ebpf: &mut Ebpf) -> Result<Self> {
         let admission = ebpf.program(TC_PROGRAM).and_then(|program| program.fd().ok());
         let admission = admission.map(|fd| fd.as_fd().try_clone_to_owned()).transpose()?;
-        let mut load = |name| {
-            load_classifier(ebpf, name)
-                .context("the kernel refused the program that times requests")
-        };
-        let [ingress, egress, loopback] = TIMING_PROGRAMS;
-        let hooks = TimingHooks {
-            admission,
-            ingress: load(ingress)?,
-            egress: load(egress)?,
-            loopback: load(loopback)?,
-        };
+        let [ingress, egress, loopback] = load_tracking(ebpf, TIMING_PROGRAMS)
+            .context("the kernel refused the program that times requests")?;
+        let hooks = TimingHooks { admission, ingress, egress, loopback };
         let feed = TimingFeed {
             ring: take_map(ebpf, "TIMINGS")?,
             lost: take_map(ebpf, "TIMINGS_LOST")?,
             sampling: take_map(ebpf, "SAMPLING")?,
+            alarm_gaps: take_map(ebpf, "ALARM_GAPS")?,
             lost_so_far: 0,
             drained: Vec::new(),
             too_recent: None,
@@ -125,11 +119,12 @@ fn attach(interface: &Interface, programs: &[(&ProgramFd, Seat)]) -> Result<Timi
     Ok(TimingLink { hook: attachments[0].hook(), attachments })
 }
 
-/// The ring of events, whose reader nothing wakes, and the means to thin them.
+/// The ring of events, and the means to thin them.
 pub struct TimingFeed {
     ring: RingBuf<MapData>,
     lost: Array<MapData, u64>,
     sampling: Array<MapData, Plain<Sampling>>,
+    alarm_gaps: Array<MapData, Nanos>,
     lost_so_far: u64,
     drained: Vec<Event>,
     too_recent: Option<Event>,
@@ -161,5 +156,14 @@ impl TimingFeed {
     /// Turns that have been reported are followed to their end, whatever the new sampling.
     pub fn set_sampling(&mut self, service: ServiceId, sampling: Sampling) -> Result<()> {
         Ok(self.sampling.set(service.index() as u32, Plain(sampling), 0)?)
+    }
+
+    pub fn set_alarm(&mut self, service: ServiceId, gap: Nanos) -> Result<()> {
+        Ok(self.alarm_gaps.set(service.index() as u32, gap, 0)?)
+    }
+
+    /// A wait for this ends at an alarm, or as the ring fills.
+    pub fn bell(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
     }
 }

@@ -4,6 +4,7 @@
 //! `measure` makes readings of what was observed, a `law` makes a decision of the readings, and
 //! every number that shapes the adaptive law is in [`tuning`].
 
+mod calm;
 mod cause;
 mod coverage;
 mod episode;
@@ -41,5 +42,5 @@ pub use replica::{Engine, Override};
 #[cfg(test)]
 pub(crate) use seeded::seeded;
 pub use timeline::{MOST_MARKS, Timeline};
-pub use tuning::{QUICK_TICK, TICK};
+pub use tuning::{CALM_TICK, QUICK_TICK, TICK};
 pub use warning::{Blindness, Doubt, Inaction, ReleaseReason, Warning};

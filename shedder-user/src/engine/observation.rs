@@ -32,6 +32,8 @@ pub struct Observation {
 #[derive(Clone, Debug, Default)]
 pub struct Requests {
     pub events: Vec<RequestEvent>,
+    /// Whether the kernel saw them pile up, or leap.
+    pub is_alarming: bool,
     /// The requests that could not be timed, and their share of all recent ones.
     pub untimed: f64,
     pub untimed_share: Option<f32>,

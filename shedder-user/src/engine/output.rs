@@ -24,8 +24,8 @@ pub struct Output {
     pub events: Vec<Event>,
     /// A spike may be starting, and the next observation should come after a quick tick.
     pub hurry: bool,
-    /// The next observation must not wait, however quiet the service is.
-    pub is_engaged: bool,
+    /// The next observation can wait for a calm tick, or the kernel's alarm.
+    pub is_calm: bool,
 }
 
 /// What the kernel program lets through.

@@ -6,7 +6,7 @@ use shedder_common::{Tier, gate::LEASE};
 
 use super::{
     Authority, Capacity, Cause, Episode, Event, Gate, Known, Observation, Output, Rule, Summary,
-    Unknown,
+    Unknown, calm,
     episode::{Episodes, Shedding, Totals, Turn},
     eviction::Eviction,
     gauge::Gauge,
@@ -58,6 +58,9 @@ pub struct Engine {
     leased_at: Duration,
     /// When the ceiling last refused, which it does while the law is not engaged.
     capped_at: Option<Duration>,
+    /// When something was last afoot, and whether that was long ago.
+    astir_at: Option<Duration>,
+    is_calm: bool,
     warnings: WarningTracker,
     episodes: Episodes,
     gauge: Gauge,
@@ -79,6 +82,8 @@ impl Engine {
             stance: Stance::keeping(Tier::P3),
             leased_at: Duration::ZERO,
             capped_at: None,
+            astir_at: None,
+            is_calm: false,
             warnings: WarningTracker::default(),
             episodes: Episodes::default(),
             gauge: Gauge::default(),
@@ -170,7 +175,12 @@ impl Engine {
 
     /// Takes the value of an `app` signal, or why it has none.
     pub fn report(&mut self, name: &str, value: Known<f64>, expires: Duration) {
+        self.is_calm &= !calm::is_telling(&self.service, name, &value);
         self.signals.report(name, value, expires);
+    }
+
+    pub fn is_calm(&self) -> bool {
+        self.is_calm && !self.stance.shedding
     }
 
     pub fn step(&mut self, now: Duration, observation: &Observation) -> Output {
@@ -193,6 +203,11 @@ impl Engine {
         if was_under_ceiling && self.signals.demand.refused > 0 {
             self.capped_at = Some(now);
         }
+        if calm::is_astir(&self.service, (observation, &self.signals), &self.decision) {
+            self.astir_at = Some(now);
+        }
+        let calm_for = now.saturating_sub(*self.astir_at.get_or_insert(now));
+        self.is_calm = calm_for.as_secs_f64() > TREND_WINDOW;
         let mut output = self.enforce(now);
         output.events.splice(0..0, health);
         output.events.extend(self.record(now, observation));
@@ -246,7 +261,7 @@ impl Engine {
         let is_wanted = self.authority(now) == Authority::Law && !self.law_has_decided();
         self.carried = self.carried.filter(|carried| is_wanted && carried.holds(now));
         if self.carried.is_some() {
-            return Output { is_engaged: true, ..Output::default() };
+            return Output::default();
         }
         let is_capped =
             self.capped_at.is_some_and(|at| now.saturating_sub(at).as_secs_f64() < TREND_WINDOW);
@@ -259,10 +274,7 @@ impl Engine {
         };
         let earlier = std::mem::replace(&mut self.stance, stance);
         let renew_at = self.leased_at + Duration::from_nanos(LEASE).div_f64(RENEWALS_PER_LEASE);
-        let mut output = Output {
-            is_engaged: stance.shedding || self.decision.is_engaged(),
-            ..Output::default()
-        };
+        let mut output = Output { is_calm: self.is_calm(), ..Output::default() };
         if stance.gate != earlier.gate || stance.gate != Gate::OPEN && now >= renew_at {
             (output.gate, self.leased_at) = (Some(stance.gate), now);
         }

@@ -223,8 +223,8 @@ impl Signals {
         self.unread.is_held_up = timed.is_stalled()
             || timed.queued() > 2.0 * timed.growth + RATE_SAMPLE * timed.request_weight;
         self.unread.request_weight = timed.request_weight / self.requests.sampling_weight();
-        self.unread.record_len(queue.len + unread, joined, elapsed);
-        self.unanswered.record_len(unanswered, joined, elapsed);
+        self.unread.record_len(queue.len + unread, joined, [elapsed, timed.silent_for]);
+        self.unanswered.record_len(unanswered, joined, [elapsed, timed.silent_for]);
     }
 
     fn take_census(&mut self, mut census: Census) {

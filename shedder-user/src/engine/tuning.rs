@@ -27,6 +27,8 @@ macro_rules! tunables {
 
 /// A tenfold spike queues nine ticks of work in each tick; shorter ticks cost the daemon CPU.
 pub const TICK: Duration = Duration::from_millis(20);
+/// The tick while a service is calm. The kernel says at once if its requests pile up.
+pub const CALM_TICK: Duration = Duration::from_millis(250);
 /// The tick while a spike may be starting.
 pub const QUICK_TICK: Duration = Duration::from_millis(4);
 
@@ -90,7 +92,9 @@ tunables! {
     // Engaging.
     /// The law engages at this share of `max-wait`, so that the wait peaks within it.
     TRIGGER_SHARE: Share = 0.67 in 0.3..=1.0;
-    /// A wait of this share of that bears out a suspicion.
+    /// A service is not calm once its wait is this share of `max-wait`.
+    CALM_SHARE: Share = 0.1 in 0.05..=0.2;
+    /// A wait of this share of the one that engages bears out a suspicion.
     TELLING_SHARE: Share = 0.5 in 0.25..=1.0;
     /// A queue that has used this share of its room, or of the wait that engages the law, is about to lose requests.
     NEARLY_FULL: Share = 0.75 in 0.5..=0.9;

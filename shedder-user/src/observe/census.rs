@@ -101,6 +101,11 @@ pub fn take_censuses(
     findings
 }
 
+pub fn needs_census(service: &Service, scope: &Known<ServiceScope>) -> bool {
+    service.has_signal(|kind| matches!(kind, SignalKind::Threads | SignalKind::RunQueue))
+        || scope.as_ref().is_ok_and(|scope| needs_connections(service, scope))
+}
+
 fn needs_connections(service: &Service, scope: &ServiceScope) -> bool {
     // Only from outside must it be found what DNAT makes of the local end.
     scope.is_elsewhere() && service.replica.is_none()

@@ -14,7 +14,7 @@ pub mod scrape;
 mod tests;
 mod watcher;
 
-pub use census::{CensusSubject, CensusTaker, take_censuses};
+pub use census::{CensusSubject, CensusTaker, needs_census, take_censuses};
 pub use conversations::Conversations;
 pub use resources::{Files, ResourceReader};
-pub use watcher::{Finding, Watcher};
+pub use watcher::{Finding, Watcher, thin_for_calm};

@@ -18,6 +18,16 @@ use crate::{
 /// How often the endpoints of a service with no traffic are read.
 const IDLE_PERIOD: Duration = Duration::from_millis(100);
 
+/// Leaves an even few of the handshakes of a calm tick, since each that is left is probed.
+pub fn thin_for_calm<T>(handshakes: &mut Vec<T>) {
+    const KEPT: usize = 8;
+    let (every, mut left) = (handshakes.len().div_ceil(KEPT), handshakes.len());
+    handshakes.retain(|_| {
+        left -= 1;
+        left % every == 0
+    });
+}
+
 /// The result of slower work, which goes into the next observation.
 pub enum Finding {
     Scope(Known<ServiceScope>),
@@ -68,13 +78,13 @@ impl Watcher {
         self.missing.iter().map(ToString::to_string).chain(self.closer.warning()).collect()
     }
 
-    /// Whether the last observation found a queue, or sockets wait to be closed.
-    pub fn is_busy(&self) -> bool {
-        self.has_backlog || self.closer.is_due()
+    pub fn has_sockets_to_close(&self) -> bool {
+        self.closer.is_due()
     }
 
-    pub fn new_handshakes(&self) -> usize {
-        self.next.handshakes.len()
+    /// For an observation after a calm tick.
+    pub fn thin_probes(&mut self) {
+        thin_for_calm(&mut self.next.handshakes);
     }
 
     pub fn take(&mut self, finding: Finding) {

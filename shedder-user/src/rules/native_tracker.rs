@@ -22,6 +22,7 @@ use super::native::NativeMaps;
 /// The maps that the tracker has beside those of the verdict.
 pub struct NativeTracker {
     pub sampling: [Sampling; MAX_SERVICES],
+    pub alarm_gaps: [Nanos; MAX_SERVICES],
     openings: Vec<Word>,
     budgets: Vec<Budgets>,
 }
@@ -30,6 +31,7 @@ impl Default for NativeTracker {
     fn default() -> Self {
         Self {
             sampling: [Sampling::default(); MAX_SERVICES],
+            alarm_gaps: [0; _],
             openings: zeroed_vec(OPENING_SLOTS),
             budgets: zeroed_vec(MAX_SERVICES),
         }
@@ -112,6 +114,10 @@ impl Tracker for Run<'_> {
 
     fn sampling(&self, service: ServiceId) -> Option<Sampling> {
         self.own.sampling.get(service.index()).copied()
+    }
+
+    fn alarm_gap(&self, service: ServiceId) -> Option<Nanos> {
+        self.own.alarm_gaps.get(service.index()).copied()
     }
 
     fn budgets(&self, service: ServiceId) -> Option<&Budgets> {

@@ -5,10 +5,10 @@ use std::{collections::VecDeque, fmt::Write, net::Ipv4Addr, sync::Arc, time::Dur
 use shedder::{
     config::Source,
     engine::{
-        Engine, Episode, EvictionOrder, Observation, Output, QUICK_TICK, TICK,
+        CALM_TICK, Engine, Episode, EvictionOrder, Observation, Output, QUICK_TICK, TICK,
         observation::{self, CpuTotals, Endpoint, Place, Resources, Stalls, Summed},
     },
-    observe::Conversations,
+    observe::{Conversations, thin_for_calm},
 };
 use shedder_common::{Tier, maps::Sample};
 
@@ -16,15 +16,16 @@ use super::{
     Event, Simulation,
     kernel::{CLIENTS, CLOCK_STEP, Kernel, SERVICE, uptime},
 };
-use crate::workload::{Listeners, PORT, Seconds, Workload};
+use crate::workload::{Listeners, PORT, Seconds, Workload, workers::nanos};
 
-/// How often the daemon reads CPU time, and counts the connections that it could close.
-const RESOURCES_PERIOD: Seconds = 0.1;
+/// How often the daemon reads CPU time, astir and calm, and counts the connections that it could close.
+const RESOURCES_PERIODS: [Seconds; 2] = [0.1, 0.5];
 const CENSUS_PERIOD: Seconds = 0.25;
 
 pub struct Daemon {
     pub kernel: Kernel,
-    pub first_tick: Seconds,
+    pub next_tick: Seconds,
+    is_calm: bool,
     engine: Engine,
     conversations: Conversations,
     probes: Vec<observation::Connection>,
@@ -45,7 +46,8 @@ impl Daemon {
         let phase = fastrand::Rng::with_seed(workload.seed).f64() * TICK.as_secs_f64();
         Self {
             kernel: Kernel::new(&config),
-            first_tick: workload.daemon_starts + phase,
+            next_tick: workload.daemon_starts + phase,
+            is_calm: false,
             engine: Engine::new(Arc::new(config.services.remove(0)), CLOCK_STEP),
             conversations: Conversations::default(),
             probes: Vec::new(),
@@ -77,8 +79,22 @@ fn named(number: u32) -> observation::Connection {
 }
 
 impl Simulation<'_> {
+    pub(super) fn heed_alarm(&mut self) {
+        if let Some(daemon) = &mut self.daemon
+            && std::mem::take(&mut daemon.kernel.has_rung)
+            && daemon.is_calm
+        {
+            (daemon.next_tick, daemon.resources_due) = (self.now, self.now);
+            self.at(self.now, Event::Tick);
+        }
+    }
+
     pub(super) fn tick(&mut self) {
-        let mut daemon = self.daemon.take().expect("only a daemon ticks");
+        // An alarm leaves behind the tick that it came before.
+        let Some(mut daemon) = self.daemon.take_if(|it| nanos(it.next_tick) <= nanos(self.now))
+        else {
+            return;
+        };
         let (observation, mut closing) = self.observe(&mut daemon);
         let output = daemon.engine.step(uptime(self.now), &observation);
         self.record(&mut daemon, &output);
@@ -94,12 +110,14 @@ impl Simulation<'_> {
             closing.extend(chosen);
         }
         daemon.probes = output.probes;
+        if std::mem::replace(&mut daemon.is_calm, output.is_calm) && !output.is_calm {
+            daemon.resources_due = daemon.resources_due.min(self.now + RESOURCES_PERIODS[0]);
+        }
+        let tick = if output.is_calm { CALM_TICK } else { TICK };
+        daemon.next_tick = self.now + (if output.hurry { QUICK_TICK } else { tick }).as_secs_f64();
+        self.at(daemon.next_tick, Event::Tick);
         self.daemon = Some(daemon);
         closing.into_iter().for_each(|connection| self.reset(connection));
-        self.at(
-            self.now + (if output.hurry { QUICK_TICK } else { TICK }).as_secs_f64(),
-            Event::Tick,
-        );
     }
 
     /// With the connections that the kernel program has cut off.
@@ -112,9 +130,16 @@ impl Simulation<'_> {
             daemon.kernel.tracker.sampling[service.index()] = sampling;
         }
         let of_kind = |kind| samples.iter().filter(move |(_, sample)| sample.kind == kind);
-        let handshakes: Vec<_> = of_kind(Sample::HANDSHAKE)
+        let mut handshakes: Vec<_> = of_kind(Sample::HANDSHAKE)
             .map(|(number, it)| (named(*number), Duration::from_nanos(it.at)))
             .collect();
+        if daemon.is_calm {
+            thin_for_calm(&mut handshakes);
+        }
+        if let Some(gap) = daemon.conversations.adjust_alarm(SERVICE) {
+            daemon.kernel.tracker.alarm_gaps[SERVICE.index()] = gap;
+        }
+        let period = RESOURCES_PERIODS[usize::from(daemon.is_calm)];
         let wanted = daemon.probes.iter().chain(handshakes.iter().map(|(it, _)| it));
         let probed = wanted
             .map(|it| (*it, self.connections[it.interface as usize].state(self.now)))
@@ -131,7 +156,7 @@ impl Simulation<'_> {
             }),
             handshakes,
             probed,
-            resources: is_due(&mut daemon.resources_due, self.now, RESOURCES_PERIOD)
+            resources: is_due(&mut daemon.resources_due, self.now, period)
                 .then(|| self.resources()),
             evictable: Some(self.count_evictable(daemon)),
             ..Observation::default()
@@ -199,6 +224,7 @@ impl Simulation<'_> {
                 .filter_map(|(name, rate)| Some(format!(" {name}={:.1}/s", (*rate)?.0)));
             log(&format!("keep={}{}", summary.keep, known.chain(rates).collect::<String>()));
         }
+        outcome.ticks.push(now);
         outcome.p0_overload_ticks += u32::from(summary.p0_overload);
         if now < self.workload.onset {
             (outcome.tallies[0], daemon.busy_at_onset) =

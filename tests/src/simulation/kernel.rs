@@ -42,13 +42,21 @@ pub struct Kernel {
     /// What waits in the two rings. A sample comes with its connection's number.
     pub events: Vec<Event>,
     pub samples: Vec<(u32, Sample)>,
+    pub has_rung: bool,
 }
 
 impl Kernel {
     pub fn new(config: &Config) -> Self {
         let compiled = compile(config, &Ids::default().carried_to(config)).expect("it is valid");
         let (maps, tracker) = (NativeMaps::new(compiled), NativeTracker::default());
-        Self { maps, tracker, frame: Vec::new(), events: Vec::new(), samples: Vec::new() }
+        Self {
+            maps,
+            tracker,
+            frame: Vec::new(),
+            events: Vec::new(),
+            samples: Vec::new(),
+            has_rung: false,
+        }
     }
 
     fn set_coarse_time(&mut self, now: Seconds) {
@@ -90,6 +98,7 @@ impl Kernel {
     fn track(&mut self, now: Seconds) {
         let events = self.tracker.track(&self.maps, &self.frame, self.frame.len());
         let at = uptime(now).as_nanos() as u64;
+        self.has_rung |= events.iter().any(|event| event.is_alarm != 0);
         self.events.extend(events.into_iter().map(|event| Event { at, ..event }));
     }
 

@@ -131,7 +131,7 @@ pub fn simulate_only(
 impl Simulation<'_> {
     fn run(mut self, requests: Vec<Request>) -> Outcome {
         if let Some(daemon) = &self.daemon {
-            self.at(daemon.first_tick, Event::Tick);
+            self.at(daemon.next_tick, Event::Tick);
         }
         for (pause, _) in self.workload.speed.spans().filter(|(_, speed)| *speed == 0.0) {
             self.at(pause.end, Event::Resume);
@@ -154,6 +154,7 @@ impl Simulation<'_> {
                 self.handle(event);
             }
             self.run_server();
+            self.heed_alarm();
         }
     }
 

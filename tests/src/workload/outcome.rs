@@ -41,6 +41,8 @@ pub struct Outcome {
     pub evicted: usize,
     /// On real sockets, the first attempts and requests that the daemon counted as refused.
     pub counted_refusals: u64,
+    /// When the daemon looked.
+    pub ticks: Vec<Seconds>,
     pub p0_overload_ticks: u32,
     /// All that the engine announced, with the time.
     pub log: String,

@@ -4,7 +4,8 @@ mod tracker;
 
 use aya_ebpf::{
     bindings::{__sk_buff, TC_ACT_UNSPEC},
-    macros::classifier,
+    btf_maps::{PerCpuArray, ProgramArray},
+    macros::{btf_map, classifier},
     programs::TcContext,
 };
 use shedder_common::{
@@ -18,52 +19,63 @@ use self::tracker::SkbTracker;
 use crate::{
     frame::Linear,
     hook::Hook,
+    kernel::with_mut,
     packed::{pack, unpack},
     tc::Tc,
 };
 
+/// What a first look leaves for the tracker.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Found {
+    /// Packed.
+    headers: u64,
+    scope: u32,
+    is_from_client: u32,
+}
+
+#[btf_map]
+static FOUND: PerCpuArray<Found, 1> = PerCpuArray::new();
+/// The kernel empties it when the daemon ends.
+#[btf_map]
+static TRACKER: ProgramArray<1> = ProgramArray::new();
+
 #[classifier]
 #[inline(always)]
 fn shedder_in(context: TcContext) -> i32 {
-    look(context.skb.skb, Scope::ProtectedAndObserved, &[Side::Client]);
-    TC_ACT_UNSPEC
+    look(context, Scope::ProtectedAndObserved, &[Side::Client])
 }
 
 #[classifier]
 #[inline(always)]
 fn shedder_out(context: TcContext) -> i32 {
-    look(context.skb.skb, Scope::ProtectedAndObserved, &[Side::Server]);
-    TC_ACT_UNSPEC
+    look(context, Scope::ProtectedAndObserved, &[Side::Server])
 }
 
 #[classifier]
 #[inline(always)]
 fn shedder_ct_in(context: TcContext) -> i32 {
-    look(context.skb.skb, Scope::Inside, &[Side::Client]);
-    TC_ACT_UNSPEC
+    look(context, Scope::Inside, &[Side::Client])
 }
 
 #[classifier]
 #[inline(always)]
 fn shedder_ct_out(context: TcContext) -> i32 {
-    look(context.skb.skb, Scope::Inside, &[Side::Server]);
-    TC_ACT_UNSPEC
+    look(context, Scope::Inside, &[Side::Server])
 }
 
 /// At the loopback's ingress, which both directions pass once.
 #[classifier]
 #[inline(always)]
 fn shedder_local(context: TcContext) -> i32 {
-    look(context.skb.skb, Scope::Observed, &[Side::Client, Side::Server]);
-    TC_ACT_UNSPEC
+    look(context, Scope::Observed, &[Side::Client, Side::Server])
 }
 
 /// Likewise in a replica, behind `shedder_home`.
 #[classifier]
 #[inline(always)]
 fn shedder_ct_lo(context: TcContext) -> i32 {
-    look(context.skb.skb, Scope::ObservedInside, &[Side::Client, Side::Server]);
-    TC_ACT_UNSPEC
+    look(context, Scope::ObservedInside, &[Side::Client, Side::Server])
 }
 
 /// What `shedder_home` has left.
@@ -76,7 +88,16 @@ fn home(skb: *mut __sk_buff) -> Address {
 
 /// `senders` are those whose packets come this way.
 #[inline(always)]
-fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
+fn look(context: TcContext, scope: Scope, senders: &[Side]) -> i32 {
+    if note(context.skb.skb, scope, senders).is_some() {
+        // SAFETY: nothing that is on the stack needs to be dropped.
+        unsafe { TRACKER.tail_call(&context, 0) };
+    }
+    TC_ACT_UNSPEC
+}
+
+#[inline(always)]
+fn note(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
     let frame = Linear::new(Tc::<false>(skb));
     let headers = Headers::locate(&frame).ok().filter(|headers| headers.tcp)?;
     // Or the compiler would mask before swapping bytes, after which older verifiers know no bounds.
@@ -85,16 +106,27 @@ fn look(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
     let port = |side: Side| (if side == Side::Client { ports } else { ports >> 16 }) as u16;
     let side =
         senders.iter().find(|side| connection::is_of_interest(rules, port(**side), scope))?;
-    let headers = pack(&headers);
-    // Were the result unused, the compiler would drop the return value that the verifier requires.
-    core::hint::black_box(match side {
-        Side::Client => track_client(skb, headers, scope as u32),
-        Side::Server => track_server(skb, headers, scope as u32),
-    });
+    let is_from_client = u32::from(*side == Side::Client);
+    let found = Found { headers: pack(&headers), scope: scope as u32, is_from_client };
+    with_mut(FOUND.get_ptr_mut(0), |own| *own = found);
     Some(())
 }
 
-/// A global function, as is the next, so that it is verified once however the headers were found.
+/// The programs above all end in this one, so that the kernel verifies it only once.
+#[classifier]
+#[inline(always)]
+fn shedder_track(context: TcContext) -> i32 {
+    if let Some(&Found { headers, scope, is_from_client }) = FOUND.get(0) {
+        // Were the result unused, the compiler would drop the return value that the verifier requires.
+        core::hint::black_box(match is_from_client {
+            0 => track_server(context.skb.skb, headers, scope),
+            _ => track_client(context.skb.skb, headers, scope),
+        });
+    }
+    TC_ACT_UNSPEC
+}
+
+/// A global function, as is the next, so that each has its own stack.
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn track_client(skb: *mut __sk_buff, headers: u64, scope: u32) -> u32 {

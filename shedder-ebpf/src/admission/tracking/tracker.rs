@@ -1,9 +1,9 @@
 //! The tracker's maps, and its access to a socket buffer.
 
 use aya_ebpf::{
-    bindings::{__sk_buff, BPF_RB_NO_WAKEUP},
+    bindings::{__sk_buff, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     btf_maps::{Array, RingBuf},
-    helpers::{bpf_ktime_get_ns, bpf_skb_load_bytes},
+    helpers::{bpf_ktime_get_ns, bpf_ringbuf_query, bpf_skb_load_bytes},
     macros::btf_map,
 };
 use shedder_common::{
@@ -26,6 +26,8 @@ use crate::{frame::Linear, kernel::with_mut, maps, packed::unpack, tc::Tc};
 static OPENINGS: Array<Word, OPENING_SLOTS> = Array::new();
 #[btf_map]
 static SAMPLING: Array<Sampling, MAX_SERVICES> = Array::new();
+#[btf_map]
+static ALARM_GAPS: Array<Nanos, MAX_SERVICES> = Array::new();
 #[btf_map]
 static BUDGETS: Array<Budgets, MAX_SERVICES> = Array::new();
 #[btf_map]
@@ -86,6 +88,11 @@ impl Tracker for SkbTracker {
     }
 
     #[inline(always)]
+    fn alarm_gap(&self, service: ServiceId) -> Option<Nanos> {
+        ALARM_GAPS.get(service.index() as u32).copied()
+    }
+
+    #[inline(always)]
     fn budgets(&self, service: ServiceId) -> Option<&Budgets> {
         BUDGETS.get(service.index() as u32)
     }
@@ -99,7 +106,12 @@ impl Tracker for SkbTracker {
     fn emit(&self, event: Event) {
         // SAFETY: the helper takes no arguments.
         let event = Event { at: unsafe { bpf_ktime_get_ns() }, ..event };
-        if TIMINGS.output(event, BPF_RB_NO_WAKEUP.into()).is_err()
+        let ring = core::ptr::from_ref(&TIMINGS).cast_mut().cast();
+        // SAFETY: the pointer is that of a ring, which the helper only reads.
+        let waiting = unsafe { bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) };
+        let wakes = event.is_alarm != 0 || waiting > RING_BYTES as u64 / 4;
+        let flags = if wakes { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+        if TIMINGS.output(event, flags.into()).is_err()
             && let Some(lost) = TIMINGS_LOST.get(0)
         {
             lost.add(1);

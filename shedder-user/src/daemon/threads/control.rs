@@ -6,7 +6,7 @@ use std::{
     collections::{HashMap, VecDeque},
     sync::{
         Arc,
-        mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender},
+        mpsc::{Receiver, RecvTimeoutError, SyncSender},
     },
     time::{Duration, SystemTime},
 };
@@ -14,6 +14,7 @@ use std::{
 use shedder_common::{Tier, gate::LEASE, rules::ServiceId};
 
 use super::{
+    mailbox::Mailbox,
     messages::{
         Command, ControlReport, Dated, Findings, News, Round, Scraped, ServiceReport, ToControl,
         ToDiscovery, ToObserver,
@@ -31,7 +32,7 @@ use crate::{
 
 const CHANGES_KEPT: usize = 16;
 /// With no observation for this long, overrides are renewed without one.
-const LONGEST_SLEEP: Duration = Duration::from_nanos(LEASE / 8);
+const LONGEST_SLEEP: Duration = Duration::from_nanos(LEASE / 6);
 
 const MEMORY_PERIOD: Duration = Duration::from_millis(250);
 
@@ -42,6 +43,8 @@ struct Controlled {
     began: SystemTime,
     changes: Arc<VecDeque<(SystemTime, Event)>>,
     remembered_at: Duration,
+    /// What the observer was last told.
+    is_calm: bool,
 }
 
 impl Controlled {
@@ -86,7 +89,7 @@ pub struct Outlets {
     pub gates: Gates,
     pub memories: Option<Memories>,
     pub observer: SyncSender<(Slot, News)>,
-    pub observer_inbox: Sender<ToObserver>,
+    pub observer_inbox: Mailbox<ToObserver>,
     pub discovery: SyncSender<ToDiscovery>,
 }
 
@@ -110,13 +113,17 @@ impl Outlets {
             let probes = News::Found(Finding::Probes(output.probes));
             let _ = self.observer.try_send((slot.clone(), probes));
         }
-        if output.is_engaged || output.hurry {
-            let _ = self.observer.try_send((slot.clone(), News::Engaged));
-        }
+        self.tell_of_calm(slot, state, output.is_calm);
         if output.hurry {
-            let _ = self.observer_inbox.send(ToObserver::Hurry);
+            self.observer_inbox.send(ToObserver::Hurry);
         }
         output.events.into_iter().for_each(|event| state.announce(event));
+    }
+
+    fn tell_of_calm(&self, slot: &Slot, state: &mut Controlled, is_calm: bool) {
+        if std::mem::replace(&mut state.is_calm, is_calm) != is_calm {
+            self.observer_inbox.send(ToObserver::Calm(slot.clone(), is_calm));
+        }
     }
 
     /// Returns whether a closed gate was left for a successor.
@@ -142,10 +149,11 @@ struct Punctuality {
 }
 
 impl Punctuality {
-    fn count(&mut self, now: Duration) {
-        let gap = now - self.last.replace(now).unwrap_or(now);
+    fn count(&mut self, due: Duration, now: Duration) {
+        // Rounds that queued up behind one delay count it once.
+        let due = due.max(self.last.replace(now).unwrap_or(now) + TICK);
         self.ticks += 1;
-        self.late += (gap.as_nanos() / TICK.as_nanos()).saturating_sub(1) as u64;
+        self.late += (now.saturating_sub(due).as_nanos() / TICK.as_nanos()) as u64;
     }
 }
 
@@ -190,6 +198,7 @@ impl Control {
                     for Scraped { slot, signal, value } in values {
                         if let Some(state) = self.services.get(&slot) {
                             state.engine.report(&signal, value, expires);
+                            self.outlets.tell_of_calm(&slot, state, state.engine.is_calm());
                         }
                     }
                 }
@@ -238,7 +247,7 @@ impl Control {
             }
         }
         self.enforced_at = clock::now();
-        self.punctuality.count(self.enforced_at);
+        self.punctuality.count(round.due, self.enforced_at);
     }
 
     fn enforce(&mut self) {
@@ -285,6 +294,7 @@ impl Control {
                         began: since,
                         changes,
                         remembered_at: Duration::ZERO,
+                        is_calm: false,
                     };
                     // A service that a reload brings back starts with none of its own.
                     let applies = |of: &Selection| {
@@ -364,9 +374,10 @@ mod tests {
     #[test]
     fn every_tick_that_a_delay_swallows_is_late() {
         let mut punctuality = Punctuality::default();
-        [0, 20, 59, 100, 300]
-            .into_iter()
-            .for_each(|at| punctuality.count(Duration::from_millis(at)));
-        assert_eq!((punctuality.ticks, punctuality.late), (5, 1 + 9));
+        for (due, at) in [(0, 0), (20, 20), (40, 59), (60, 100), (120, 300), (140, 301), (550, 551)]
+        {
+            punctuality.count(Duration::from_millis(due), Duration::from_millis(at));
+        }
+        assert_eq!((punctuality.ticks, punctuality.late), (7, 1 + 9));
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     datapath::OpenTiers,
     discovery::{Locator, ServiceScope, SocketTables},
     engine::{EVICTION_ROUND, EvictionOrder, Known, Unknown},
-    observe::{CensusSubject, CensusTaker, Finding, take_censuses},
+    observe::{CensusSubject, CensusTaker, Finding, needs_census, take_censuses},
     procfs::Roots,
 };
 
@@ -53,7 +53,11 @@ impl Discovery {
     pub fn run(mut self, inbox: &Receiver<ToDiscovery>) {
         let (mut locating, mut counting) = (LOCATING, COUNTING);
         loop {
-            match inbox.recv_timeout(locating.wait().min(counting.wait())) {
+            let is_counting =
+                self.services.0.iter().any(|(slot, it)| needs_census(&slot.service, &it.scope));
+            let wait =
+                if is_counting { locating.wait().min(counting.wait()) } else { locating.wait() };
+            match inbox.recv_timeout(wait) {
                 Ok(ToDiscovery::Configure(plan)) => {
                     self.services.configure(&plan, |_| {
                         let (locator, census, evictor) = Default::default();

@@ -65,6 +65,8 @@ pub enum ToControl {
 
 /// One tick's observations.
 pub struct Round {
+    /// When they were to be made, and when they were.
+    pub due: Duration,
     pub at: Duration,
     pub observations: Vec<(Slot, Observation)>,
 }
@@ -114,6 +116,9 @@ pub enum ToObserver {
     Timing(Known<()>),
     /// An engine wants its next observation early.
     Hurry,
+    /// Whether a service's engine can do with calm ticks from now on.
+    Calm(Slot, bool),
+    /// Every engine has had a fresh observation by the time of the answer.
     Describe(oneshot::Sender<Vec<(Slot, Notes)>>),
 }
 
@@ -121,8 +126,6 @@ pub enum ToObserver {
 pub enum News {
     Found(Finding),
     Closed(Closed),
-    /// The engine wants every observation.
-    Engaged,
 }
 
 /// What `status` says of a service that the engine has no use for.
@@ -144,4 +147,6 @@ pub enum ToDiscovery {
 pub enum ToResources {
     Configure(Plan),
     Scope(Slot, Known<ServiceScope>),
+    /// Whether every service is calm.
+    Calm(bool),
 }

@@ -9,10 +9,10 @@
 
 mod control;
 mod discovery;
+mod mailbox;
 mod messages;
 mod observer;
 pub mod priority;
-mod quiet;
 mod requests;
 mod resources;
 mod scraper;

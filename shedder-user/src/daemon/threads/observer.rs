@@ -1,9 +1,11 @@
 //! The observer thread: on every tick it reads counters and queues, and hands them to the control thread.
+//!
+//! Waking is most of its cost, so it sleeps through ticks while every service is calm.
 
 use std::{
     sync::{
         Arc,
-        mpsc::{Receiver, RecvTimeoutError, SyncSender},
+        mpsc::{Receiver, Sender, SyncSender, TryRecvError},
     },
     time::Duration,
 };
@@ -11,8 +13,8 @@ use std::{
 use shedder_common::maps::Sample;
 
 use super::{
-    messages::{News, Notes, Round, ToControl, ToObserver},
-    quiet::Quiet,
+    mailbox::Inbox,
+    messages::{News, Notes, Round, ToControl, ToObserver, ToResources},
     requests::RequestTimer,
     services::PerService,
 };
@@ -25,19 +27,27 @@ use crate::{
     },
     datapath::{Counters, Samples, TimingFeed},
     discovery::{ServiceScope, SocketTables},
-    engine::{Observation, QUICK_TICK, TICK},
+    engine::{CALM_TICK, Observation, QUICK_TICK, TICK},
     observe::{Finding, Watcher, questions},
 };
 
 /// The kernel may add samples as fast as they are taken.
 const SAMPLES_PER_TICK: usize = 4096;
+/// Among more services than this, a calm one is observed half as often.
+const FEW_SERVICES: usize = 8;
 
 #[derive(Default)]
 struct Observed {
     watcher: Watcher,
     shed_sources: ShedSources,
     closed: Closed,
-    quiet: Quiet,
+    is_calm: bool,
+}
+
+impl Observed {
+    fn can_wait(&self) -> bool {
+        self.is_calm && !self.watcher.has_sockets_to_close()
+    }
 }
 
 pub struct Observer {
@@ -47,6 +57,10 @@ pub struct Observer {
     news: Receiver<(Slot, News)>,
     tables: SocketTables,
     services: PerService<Observed>,
+    /// When the last round was, and the last that had the calm services too. They share their listings.
+    looked_at: Duration,
+    looked_at_all: Duration,
+    hurried_to: Option<Duration>,
 }
 
 impl Observer {
@@ -56,30 +70,93 @@ impl Observer {
         timing: Option<TimingFeed>,
         news: Receiver<(Slot, News)>,
     ) -> Self {
-        let (tables, services) = Default::default();
-        Self { counters, samples, requests: RequestTimer::new(timing), news, tables, services }
+        let (tables, services, looked_at, looked_at_all, hurried_to) = Default::default();
+        let requests = RequestTimer::new(timing);
+        Self {
+            counters,
+            samples,
+            requests,
+            news,
+            tables,
+            services,
+            looked_at,
+            looked_at_all,
+            hurried_to,
+        }
     }
 
-    pub fn run(mut self, inbox: &Receiver<ToObserver>, control: &SyncSender<ToControl>) {
-        let mut due = clock::now();
+    pub fn run(
+        mut self,
+        inbox: &Inbox<ToObserver>,
+        control: &SyncSender<ToControl>,
+        resources: &Sender<ToResources>,
+    ) -> Option<()> {
+        // It waits rather than drop the end of a request. Meanwhile the ring counts any loss.
+        let hand_on = |round| control.send(ToControl::Observed(round)).ok();
+        let mut was_calm = false;
+        (self.looked_at, self.looked_at_all) = (clock::now(), clock::now());
         loop {
-            let now = clock::now();
-            if now >= due {
-                // It waits rather than drop the end of a request. Meanwhile the ring counts any loss.
-                if control.send(ToControl::Observed(self.observe(now))).is_err() {
-                    return;
-                }
-                // However long that took, the service must have the CPU too.
-                due = (due + TICK).max(clock::now() + TICK / 2);
+            if clock::now() >= self.due() {
+                hand_on(self.observe(self.due(), false))?;
             }
-            match inbox.recv_timeout(due.saturating_sub(clock::now())) {
+            match inbox.take() {
                 Ok(ToObserver::Configure(plan)) => self.configure(&plan),
                 Ok(ToObserver::Timing(attached)) => self.requests.set_attached(attached),
-                Ok(ToObserver::Hurry) => due = due.min(clock::now() + QUICK_TICK),
-                Ok(ToObserver::Describe(reply)) => _ = reply.send(self.describe()),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return,
+                Ok(ToObserver::Hurry) => self.hurry(QUICK_TICK),
+                Ok(ToObserver::Calm(slot, is_calm)) => {
+                    if let Some(state) = self.services.get(&slot) {
+                        state.is_calm = is_calm;
+                    }
+                }
+                Ok(ToObserver::Describe(reply)) => {
+                    let has_calm = self.services.0.iter().any(|(_, it)| it.can_wait());
+                    if has_calm && clock::now() >= self.looked_at_all + TICK {
+                        hand_on(self.observe(clock::now(), true))?;
+                    }
+                    let _ = reply.send(self.describe());
+                }
+                Err(TryRecvError::Empty) => {
+                    if std::mem::replace(&mut was_calm, self.is_calm()) != was_calm {
+                        resources.send(ToResources::Calm(was_calm)).ok()?;
+                    }
+                    self.sleep(inbox);
+                }
+                Err(TryRecvError::Disconnected) => return None,
             }
+        }
+    }
+
+    fn is_calm(&self) -> bool {
+        self.services.0.iter().all(|(_, state)| state.can_wait())
+    }
+
+    fn calm_tick(&self) -> Duration {
+        if self.services.0.len() > FEW_SERVICES { 2 * CALM_TICK } else { CALM_TICK }
+    }
+
+    fn due(&self) -> Duration {
+        let usual = match self.is_calm() {
+            true => self.looked_at_all + self.calm_tick(),
+            false => self.looked_at + TICK,
+        };
+        usual.min(self.hurried_to.unwrap_or(usual))
+    }
+
+    fn hurry(&mut self, within: Duration) {
+        self.hurried_to = Some(self.due().min(clock::now() + within));
+    }
+
+    fn sleep(&mut self, inbox: &Inbox<ToObserver>) {
+        let is_calm = self.is_calm();
+        let bell = self.requests.bell().filter(|_| is_calm);
+        if inbox.wait(bell, self.due().saturating_sub(clock::now())) {
+            self.requests.catch_up(clock::now());
+            if self.services.0.iter().any(|(slot, _)| self.requests.has_alarm(slot)) {
+                self.hurry(Duration::ZERO);
+            }
+        } else if is_calm {
+            // The ticks that it slept through were not late.
+            self.looked_at = self.looked_at.max(self.due().min(clock::now()) - TICK);
         }
     }
 
@@ -94,7 +171,7 @@ impl Observer {
         self.tables.keep_only(self.services.0.iter().filter_map(|(_, it)| it.watcher.scope()));
     }
 
-    fn take_news(&mut self, now: Duration) {
+    fn take_news(&mut self) {
         let mut has_moved = false;
         for (slot, news) in self.news.try_iter() {
             let Some(state) = self.services.get(&slot) else { continue };
@@ -102,7 +179,6 @@ impl Observer {
             match news {
                 News::Found(finding) => state.watcher.take(finding),
                 News::Closed(closed) => state.closed = closed,
-                News::Engaged => state.quiet.stir(now),
             }
         }
         if has_moved {
@@ -110,8 +186,13 @@ impl Observer {
         }
     }
 
-    fn observe(&mut self, now: Duration) -> Round {
-        self.take_news(now);
+    fn observe(&mut self, due: Duration, is_of_all: bool) -> Round {
+        let now = clock::now();
+        let is_of_all = is_of_all || now >= self.looked_at_all + self.calm_tick();
+        if is_of_all {
+            self.looked_at_all = now;
+        }
+        self.take_news();
         for sample in self.samples.by_ref().take(SAMPLES_PER_TICK) {
             match self.services.by_index(sample.service.into()) {
                 Some(state) if sample.kind != Sample::REFUSAL => state.watcher.saw(&sample),
@@ -120,17 +201,13 @@ impl Observer {
             }
         }
         self.requests.catch_up(now);
-        let (mut counted, count) = (Vec::new(), self.services.0.len());
+        let mut counted = Vec::new();
         for (slot, state) in &mut self.services.0 {
-            // Datagrams and questions give no sample to be woken by.
-            let is_asked = slot.service.decide.is_some();
-            let has_datagrams = slot.service.ports.iter().any(|spec| !spec.is_tcp());
-            if is_asked || has_datagrams || state.watcher.is_busy() {
-                state.quiet.stir(now);
-            }
-            let requests = self.requests.new_requests(slot).max(state.watcher.new_handshakes());
-            if !state.quiet.is_due(now, count, requests) {
-                continue;
+            if state.can_wait() {
+                if !is_of_all && !self.requests.has_alarm(slot) {
+                    continue;
+                }
+                state.watcher.thin_probes();
             }
             let turns = slot.service.has_turns().then(|| self.counters.turns(slot.id));
             let (counters, turns) =
@@ -167,7 +244,9 @@ impl Observer {
                 },
             ));
         }
-        Round { at: now, observations }
+        // However long that took, the service must have the CPU too.
+        (self.looked_at, self.hurried_to) = (due.min(now).max(clock::now() - TICK / 2), None);
+        Round { due, at: now, observations }
     }
 
     fn describe(&self) -> Vec<(Slot, Notes)> {

@@ -1,6 +1,6 @@
 //! The observer's part in timing requests: from the kernel's ring to each service's observation.
 
-use std::time::Duration;
+use std::{os::fd::BorrowedFd, time::Duration};
 
 use shedder_common::MAX_SERVICES;
 
@@ -63,11 +63,20 @@ impl RequestTimer {
         }
     }
 
-    pub fn new_requests(&self, slot: &Slot) -> usize {
-        self.conversations.new_requests(slot.id)
+    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
+        self.feed.as_ref().map(TimingFeed::bell)
+    }
+
+    pub fn has_alarm(&self, slot: &Slot) -> bool {
+        self.conversations.has_alarm(slot.id)
     }
 
     pub fn take(&mut self, slot: &Slot) -> Known<Requests> {
+        if let (Some(gap), Some(feed)) = (self.conversations.adjust_alarm(slot.id), &mut self.feed)
+            && let Err(error) = feed.set_alarm(slot.id, gap)
+        {
+            log::error!("cannot set the alarm for a spike: {error:#}");
+        }
         let requests = self.conversations.take(slot.id);
         for event in &requests.events {
             log::trace!("service {}: {event:?}", slot.service.name);

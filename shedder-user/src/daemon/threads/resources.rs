@@ -17,7 +17,9 @@ use crate::{
     procfs::Roots,
 };
 
-const PACE: Pace = Pace::between(Duration::from_millis(100), Duration::from_secs(2));
+const PERIOD: Duration = Duration::from_millis(100);
+const CALM_PERIOD: Duration = Duration::from_millis(500);
+const PACE: Pace = Pace::between(PERIOD, Duration::from_secs(2));
 /// Up to this many files or clocks, a service is not slowed by the pace of larger ones.
 const FEW_SOURCES: usize = 32;
 
@@ -47,6 +49,10 @@ pub fn run(inbox: &Receiver<ToResources>, observer: &SyncSender<(Slot, News)>) {
                 if let Some(subject) = services.get(&slot) {
                     subject.scope = scope;
                 }
+            }
+            Ok(ToResources::Calm(is_calm)) => {
+                let shortest = if is_calm { CALM_PERIOD } else { PERIOD };
+                paces.iter_mut().for_each(|(_, pace)| pace.set_shortest(shortest));
             }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,

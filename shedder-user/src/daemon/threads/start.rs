@@ -18,6 +18,7 @@ use tokio::sync::{
 use super::{
     control::{Control, Outlets},
     discovery::Discovery,
+    mailbox::{self, Mailbox},
     messages::{
         Command, ControlReport, Findings, Notes, ToControl, ToDiscovery, ToObserver, ToResources,
     },
@@ -38,7 +39,7 @@ const STACK_BYTES: usize = 512 << 10;
 
 pub struct Threads {
     control: SyncSender<ToControl>,
-    observer: Sender<ToObserver>,
+    observer: Mailbox<ToObserver>,
     resources: Sender<ToResources>,
     discovery: SyncSender<ToDiscovery>,
     scraper: UnboundedSender<Plan>,
@@ -92,7 +93,7 @@ impl Threads {
         kept: Capability,
     ) -> Result<Self> {
         let (control, control_inbox) = mpsc::sync_channel(QUEUE);
-        let (observer, observer_inbox) = mpsc::channel();
+        let (observer, observer_inbox) = mailbox::channel()?;
         let (news, news_inbox) = mpsc::sync_channel(QUEUE);
         let (resources, resources_inbox) = mpsc::channel();
         let (discovery, discovery_inbox) = mpsc::sync_channel(QUEUE);
@@ -104,8 +105,8 @@ impl Threads {
             observer_inbox: observer.clone(),
             discovery: discovery.clone(),
         });
-        let (observing, rounds) =
-            (Observer::new(counters, samples, timing, news_inbox), control.clone());
+        let observing = Observer::new(counters, samples, timing, news_inbox);
+        let (rounds, pacing) = (control.clone(), resources.clone());
         let discovering = Discovery::new(open_tiers, news.clone(), resources.clone());
         let ((scraper, plans), scraped) = (unbounded_channel(), control.clone());
         let scraping =
@@ -119,7 +120,7 @@ impl Threads {
                 "observer",
                 kept,
                 || _ = priority::raise(),
-                move || observing.run(&observer_inbox, &rounds),
+                move || _ = observing.run(&observer_inbox, &rounds, &pacing),
             )?,
             spawn("resources", kept, || {}, move || resources::run(&resources_inbox, &news))?,
             spawn("discovery", kept, || {}, move || discovering.run(&discovery_inbox))?,
@@ -137,7 +138,7 @@ impl Threads {
 
     pub async fn configure(&self, plan: &Plan) -> Result<()> {
         // In this order, so that each knows a new service before it hears of it from the next.
-        let _ = self.observer.send(ToObserver::Configure(plan.clone()));
+        self.observer.send(ToObserver::Configure(plan.clone()));
         let _ = self.resources.send(ToResources::Configure(plan.clone()));
         let done = self.command(Command::Configure(plan.clone())).await;
         let _ = self.notes().await;
@@ -147,7 +148,7 @@ impl Threads {
     }
 
     pub fn tell_of_timing(&self, attached: Known<()>) {
-        let _ = self.observer.send(ToObserver::Timing(attached));
+        self.observer.send(ToObserver::Timing(attached));
     }
 
     pub async fn report(&self) -> Result<ControlReport> {
@@ -164,7 +165,7 @@ impl Threads {
 
     pub async fn notes(&self) -> Result<Vec<(Slot, Notes)>> {
         let (tell, reply) = oneshot::channel();
-        let _ = self.observer.send(ToObserver::Describe(tell));
+        self.observer.send(ToObserver::Describe(tell));
         answer(reply, "observer").await
     }
 

@@ -85,8 +85,14 @@ impl Backlog {
         }
     }
 
-    /// For a queue of which only the length is known.
-    pub fn record_len(&mut self, len: Requests, joined: Requests, seconds: Seconds) {
+    /// For a queue of which only the length is known. No timed request was answered in the last `silent` seconds.
+    pub fn record_len(&mut self, len: Requests, joined: Requests, [seconds, silent]: [Seconds; 2]) {
+        // In a calm tick that part is told apart, or the start of a pause would look like a queue that grows.
+        if silent > 0.0 && seconds > silent + TICK.as_secs_f64() {
+            let piled_up = len.min(joined * silent / seconds).max(len - self.len);
+            self.record_len(len - piled_up, joined - piled_up, [seconds - silent, 0.0]);
+            return self.record_len(len, piled_up, [silent, 0.0]);
+        }
         let served = joined - (len - self.len);
         self.record(
             len,

@@ -1,6 +1,6 @@
 //! Running totals of a backlog's past, kept the more coarsely the older they are.
 
-use std::ops::Sub;
+use std::ops::{Add, Sub};
 
 use crate::engine::tuning::{BASELINE_WINDOW, PerSecond, Requests, Seconds, Share};
 
@@ -57,6 +57,14 @@ impl Flow {
     }
 }
 
+impl Add for Flow {
+    type Output = Self;
+
+    fn add(self, more: Self) -> Self {
+        self.combine(more, |sum, more| sum + more)
+    }
+}
+
 impl Sub for Flow {
     type Output = Self;
 
@@ -85,7 +93,7 @@ impl Default for History {
 
 impl History {
     pub fn add(&mut self, tick: Flow) {
-        let now = self.now().combine(tick, |sum, more| sum + more);
+        let now = self.now() + tick;
         self.0.push(now);
         let age = |totals: &Flow| now.seconds - totals.seconds;
         let is_spare =

@@ -20,6 +20,8 @@ use crate::{
 
 /// A request whose pieces come over longer than this waits for its client, not for the server.
 const UPLOAD_TIME: Seconds = 0.05;
+/// Enough for the longest calm tick.
+const MOST_STEPS: f64 = 25.0;
 
 #[derive(Clone, Copy, Default)]
 struct Open {
@@ -139,19 +141,41 @@ impl InFlight {
                 ..Self::default()
             }
         }
-        (self.now, self.context) = (now, context);
-        self.tick = Flow { seconds: elapsed, ..Flow::default() };
+        self.context = context;
         (self.later, self.upper_losses) = ([0.0; 4], 0.0);
         let observed = news.as_ref().and_then(|it| it.as_ref().ok());
         self.visibility.observe(now, observed);
         if let Some(observed) = observed {
             self.state = Some(Ok(()));
             self.untimed += observed.untimed;
-            observed.events.iter().for_each(|event| self.hear(event));
         }
+        self.replay(observed.map_or(&[], |it| &it.events), now, elapsed);
         self.on_open = std::array::from_fn(|tier| self.on_open[tier] + self.later[tier]);
-        self.record_backlog();
-        self.learn();
+    }
+
+    /// Goes through a long tick in usual ones, so that its length changes nothing.
+    fn replay(&mut self, events: &[RequestEvent], now: Seconds, elapsed: Seconds) {
+        let (mut events, mut whole) = (events.iter().peekable(), Flow::default());
+        let steps = (elapsed / TICK.as_secs_f64()).clamp(1.0, MOST_STEPS).floor();
+        for left in (0..steps as u32).rev() {
+            let ago = elapsed * f64::from(left) / steps;
+            let is_by =
+                |end: Seconds, event: &RequestEvent| left == 0 || event.at.as_secs_f64() <= end;
+            let is_news_near =
+                events.peek().is_some_and(|it| is_by(now - ago + elapsed / steps, it));
+            if left > 0 && self.backlog.len == 0.0 && !is_news_near {
+                continue;
+            }
+            self.now = now - ago;
+            self.tick = Flow { seconds: elapsed - ago - whole.seconds, ..Flow::default() };
+            while let Some(event) = events.next_if(|it| is_by(now - ago, it)) {
+                self.hear(event);
+            }
+            self.record_backlog();
+            self.learn();
+            whole = whole + self.tick;
+        }
+        self.backlog.last_tick = whole;
     }
 
     fn hear(&mut self, &RequestEvent { id, at, kind }: &RequestEvent) {

@@ -3,6 +3,7 @@
 use shedder_common::{connection::Event, maps::Nanos, protocol::Marks};
 
 use super::{
+    alarm::Alarm,
     coverage::Coverage,
     guess::{Guess, Lore},
     request::{News, Request},
@@ -16,6 +17,7 @@ const MAX_WAIT: Nanos = 25_000_000_000;
 pub struct Service {
     pub news: News,
     pub coverage: Coverage,
+    pub alarm: Alarm,
     lore: Lore,
     /// Its answers end with trailers, as gRPC's do.
     has_trailers: bool,

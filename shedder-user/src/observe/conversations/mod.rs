@@ -2,6 +2,7 @@
 //!
 //! There is no I/O here. There is at most one flow for each of the kernel's slots.
 
+mod alarm;
 mod answering;
 mod coverage;
 mod flow;

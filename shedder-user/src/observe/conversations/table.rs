@@ -18,10 +18,10 @@ use super::{
     pace::Pace,
     request::CLIENT_TIME,
 };
-use crate::engine::{observation::Requests, request::RequestKind};
+use crate::engine::observation::Requests;
 
-/// The slots that one tick checks for requests that are too old.
-const SWEEP: u32 = 1024;
+/// All slots are checked for requests that are too old within this long.
+const SWEEP: Nanos = 2_500_000_000;
 
 pub struct Conversations {
     /// By slot.
@@ -66,14 +66,16 @@ impl Conversations {
             flow.expire(now, &mut self.services[flow.service()]);
             flow.is_blank()
         };
-        self.flows.extract_if(self.swept_to..self.swept_to + SWEEP, expires).for_each(drop);
-        self.swept_to = (self.swept_to + SWEEP) % CONNECTION_SLOTS as u32;
+        let end = self.swept_to + (CONNECTION_SLOTS as u64 * elapsed.min(SWEEP) / SWEEP) as u32;
+        self.flows.extract_if(self.swept_to..end, expires).for_each(drop);
+        self.swept_to = if end < CONNECTION_SLOTS as u32 { end } else { 0 };
         self.pace.adjust(now)
     }
 
     fn hear_one(&mut self, event: &Event) {
         let id = ServiceId::from_bits(event.service.into());
         self.pace.count(id, event);
+        self.services[id.index()].alarm.hear(event);
         if event.marks.has(Marks::JOINED) {
             let service = &mut self.services[id.index()];
             if service.coverage.note_join(event.at) {
@@ -113,9 +115,13 @@ impl Conversations {
         }
     }
 
-    pub fn new_requests(&self, service: ServiceId) -> usize {
-        let events = self.services[service.index()].news.events.iter();
-        events.filter(|it| matches!(it.kind, RequestKind::Asked { .. })).count()
+    pub fn has_alarm(&self, service: ServiceId) -> bool {
+        self.services[service.index()].alarm.has_rung
+    }
+
+    /// The gap to give the kernel's alarm, if that has changed.
+    pub fn adjust_alarm(&mut self, service: ServiceId) -> Option<Nanos> {
+        self.services[service.index()].alarm.adjust(self.last_tick)
     }
 
     /// Readies a slot for a service that is new to it. Call [`Self::forget`] first.
@@ -125,8 +131,9 @@ impl Conversations {
 
     /// What has happened to a service's requests since this was last called.
     pub fn take(&mut self, service: ServiceId) -> Requests {
-        let Service { news, coverage, .. } = &mut self.services[service.index()];
+        let Service { news, coverage, alarm, .. } = &mut self.services[service.index()];
         Requests {
+            is_alarming: std::mem::take(&mut alarm.has_rung),
             events: std::mem::take(&mut news.events),
             untimed: std::mem::take(&mut coverage.all_untimed),
             untimed_share: coverage.untimed_share(),

@@ -6,14 +6,14 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{self, UnixDatagram, UnixListener},
     },
-    thread::sleep,
-    time::Duration,
+    thread::{self, sleep},
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use lab::{
     cgroup::Cgroup,
-    daemon::Daemon,
+    daemon::{AUTO, Daemon},
     host::{Host, Pair, Process, address},
     load::{Load, mix, raise_descriptor_limit},
     secs,
@@ -28,6 +28,8 @@ const CAPACITY: f64 = 400.0;
 
 /// Twice the longest pause of the daemon's slow work, so that all of it counts.
 const LASTING: Duration = secs(10);
+/// The start of the load is a spike to the daemon.
+const SETTLING: Duration = secs(5);
 const EVERY_SOCKET_SIGNAL: &str =
     "signals = { latency = { limit = \"1s\" }, in-flight = { limit = 100000 } }";
 
@@ -99,7 +101,7 @@ fn sleeper_in(cgroup: &Cgroup, host: &Host) -> Result<Process> {
     cgroup.adopt(&sleeper).map(|()| sleeper)
 }
 
-fn trial(case: &Case, _: u64) -> Result<[f64; 3]> {
+fn trial(case: &Case, _: u64) -> Result<[f64; 4]> {
     let (Pair { client, server }, target) = (&Pair::new()?, (address(false, 1), PORT).into());
     let cgroups = (0..case.cgroups).map(|number| Cgroup::new(&format!("many{number}")));
     let cgroups: Vec<_> = cgroups.collect::<Result<_>>()?;
@@ -120,21 +122,23 @@ fn trial(case: &Case, _: u64) -> Result<[f64; 3]> {
         let others = (0..case.unix_sockets).map(|_| UnixDatagram::unbound());
         others.collect::<Result<Vec<_>, _>>().map(|others| (listener, others))
     })?;
-    let daemon = Daemon::start(server, &case.config(), &[])?;
-    sleep(secs(2));
-    let (before, cpu_before) = (daemon.status()?, daemon.process.cpu_time()?);
-    if case.is_loaded {
-        Load::new(target, &[(LASTING, mix(CAPACITY, 0.7))]).run(client)?;
-    } else {
+    let starting = Instant::now();
+    let daemon = Daemon::start(server, &case.config(), &AUTO)?;
+    let start = starting.elapsed();
+    let load = Load::new(target, &[(SETTLING + LASTING, mix(CAPACITY, 0.7))]);
+    let (before, cpu, after) = thread::scope(|scope| {
+        let loading = scope.spawn(|| case.is_loaded.then(|| load.run(client)).transpose());
+        sleep(SETTLING);
+        let (before, cpu_before) = (daemon.status()?, daemon.process.cpu_time()?);
         sleep(LASTING);
-    }
-    let (cpu, after) = (daemon.process.cpu_time()? - cpu_before, daemon.status()?);
-    let per_tick =
-        (after.tick_cpu_seconds - before.tick_cpu_seconds) / (after.ticks - before.ticks) as f64;
+        let measured = (before, daemon.process.cpu_time()? - cpu_before, daemon.status()?);
+        loading.join().expect("no panic").map(|_| measured)
+    })?;
     Ok([
         100.0 * cpu.div_duration_f64(LASTING),
-        per_tick * 1e6,
+        (after.ticks - before.ticks) as f64 / LASTING.as_secs_f64(),
         daemon.process.resident_megabytes()?,
+        start.as_secs_f64(),
     ])
 }
 
@@ -142,11 +146,11 @@ pub fn run(rounds: usize, only: &str) -> Result<()> {
     raise_descriptor_limit()?;
     let cases: Vec<_> = CASES.into_iter().filter(|case| case.name.contains(only)).collect();
     let runs = interleave(rounds, &cases, trial)?;
-    print_header(&["case", "% of a core", "µs per tick", "resident MB"]);
+    print_header(&["case", "% of a core", "ticks a second", "resident MB", "seconds to start"]);
     for (case, runs) in cases.iter().zip(&runs) {
         let cell =
             |column: usize, decimals| Figures::of(runs, |run| run[column]).and_highest(decimals);
-        print_row(&[case.name.into(), cell(0, 2), cell(1, 0), cell(2, 1)]);
+        print_row(&[case.name.into(), cell(0, 2), cell(1, 0), cell(2, 1), cell(3, 2)]);
     }
     Ok(())
 }
