@@ -391,7 +391,7 @@ fn requests_that_get_costlier_with_no_surge_are_an_overload() {
         let speed = Steps::constant(1.0).then(3.0, 1.0 / 1.5);
         let steady = Workload::steady(400.0, 10, 0.9, 14.0);
         let outcome = run(&Workload { queue, speed, ..steady }, 1);
-        assert_protected(&outcome, 9.0..14.0, 400.0 / 1.5, 0.3, &format!("{queue:?}"));
+        assert_protected(&outcome, 10.0..14.0, 400.0 / 1.5, 0.3, &format!("{queue:?}"));
     }
 }
 
