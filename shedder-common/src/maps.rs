@@ -96,6 +96,11 @@ pub trait Maps {
     /// The index of the interface that the frame is on.
     fn device(&self) -> u32;
     fn zone(&self) -> Zone;
+    /// What the rules know a destination by: the replica's alias, if it has one.
+    #[inline(always)]
+    fn home(&self, destination: Address) -> Address {
+        destination
+    }
     /// Whether a socket on this machine sent the frame, from its own address, and nothing has forwarded it.
     fn is_first_hand(&self, source: Address) -> bool;
     fn watch(&self, slot: u32) -> Option<&Word>;

@@ -14,6 +14,9 @@ pub const ETHERTYPE_IPV6: u16 = 0x86dd;
 pub const PROTOCOL_TCP: u8 = 6;
 pub const PROTOCOL_UDP: u8 = 17;
 
+/// A private prefix, which spells "shedder".
+const ALIASES: u64 = 0xfd73_6865_6464_6572;
+
 const FRAGMENT: u8 = 44;
 /// By next-header value: 1 for an IPv6 extension header, plus the unit of its length field. A table
 /// rather than a `match`, so that the verifier does not walk every sequence of kinds.
@@ -100,6 +103,16 @@ impl Address {
     #[inline(always)]
     pub const fn is_v4(self) -> bool {
         self.high == 0 && self.low >> 32 == 0xffff
+    }
+
+    /// What a replica goes by in the rules if another has its address.
+    pub const fn alias(namespace: u64) -> Self {
+        Self { high: ALIASES, low: namespace }
+    }
+
+    #[inline(always)]
+    pub const fn is_alias(self) -> bool {
+        self.high == ALIASES
     }
 
     /// From the words that it has in memory.

@@ -1,6 +1,6 @@
-//! Tells the next program whose loopback a packet is on, since every replica's has the same addresses.
+//! Tells the next program which replica a packet is in, where its address does not: on a loopback, or if two have the same.
 //!
-//! Each replica has a copy with an address of its own. The program that times requests is too large to load for each.
+//! Each replica has a copy with an address of its own. The other programs are too large to load for each.
 
 #![no_std]
 #![no_main]

@@ -7,9 +7,12 @@ use lab::{
     cgroup::Cgroup,
     containers::{self, config, name, tenant, wait_for_replicas},
     daemon::{Daemon, NO_SIGNALS, shedder},
-    host::{NIC, Process},
+    host::{Host, NIC, Pair, Process},
+    load::Load,
     node::{Node, PORT, Tenant},
-    secs, server, wait_until, wire,
+    secs,
+    server::{self, Server, Style},
+    wait_until, wire,
 };
 use rustix::process::Signal;
 use shedder_common::{Tier, socket};
@@ -21,6 +24,7 @@ use crate::{
 
 crate::tests![
     replicas_are_shed_apart_and_shown_under_their_service,
+    containers_with_one_address_are_shed_and_timed_apart,
     the_host_network_and_other_services_are_left_alone,
     requests_eviction_and_inherit_work_through_dnat,
     real_containers_are_each_held_by_their_own_signals,
@@ -88,6 +92,38 @@ fn replicas_are_shed_apart_and_shown_under_their_service() -> Result<()> {
         }
         assert_eq!(programs_on(&one.guest.host, "eth0")?, left);
     }
+    Ok(())
+}
+
+fn containers_with_one_address_are_shed_and_timed_apart() -> Result<()> {
+    let host = Host::new()?;
+    let daemon = Daemon::start(&host, &config(NO_SIGNALS), &[])?;
+    let mut twins = Vec::new();
+    for name in ["one", "two", "three"] {
+        let (pair, cgroup) = (Pair::new()?, Cgroup::new(&format!("docker-{name}.scope"))?);
+        let server = Server::start(&pair.server, Style::Eager, PORT, 1000.0)?;
+        cgroup.adopt(&server.0)?;
+        twins.push((server, cgroup, pair));
+        wait_for_replicas(&daemon, twins.len())?;
+    }
+    let replicas = || daemon.service()?.replicas.context("no replicas");
+    let connecting = |(.., pair): &(_, _, Pair)| tiers_connecting(&pair.client, at(false, PORT));
+    for (name, keep) in [("two", 1), ("three", 2)] {
+        let full = replicas()?.into_iter().find(|it| it.name.contains(name)).context(name)?.name;
+        daemon.run(&format!("override --replica {full} --keep-tier {keep} --for 1h"))?;
+    }
+    assert_eq!(twins.iter().map(connecting).collect::<Vec<_>>(), [4, 2, 3]);
+
+    Load::new(at(false, PORT), &[(secs(1), [50.0, 0.0, 0.0, 0.0])]).run(&twins[1].2.client)?;
+    let metrics = crate::rig::scrape(&host)?;
+    let is_count = |line: &&str| line.starts_with("shedder_response_seconds_count");
+    let timed: Vec<_> = metrics.lines().filter(is_count).filter(|it| !it.ends_with(" 0")).collect();
+    assert!(timed.len() == 1 && timed[0].contains("two"), "{timed:?}");
+
+    // The second takes over the address.
+    twins.remove(0);
+    wait_for_replicas(&daemon, 2)?;
+    assert_eq!(twins.iter().map(connecting).collect::<Vec<_>>(), [2, 3]);
     Ok(())
 }
 

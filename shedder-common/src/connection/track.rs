@@ -66,15 +66,16 @@ pub fn track(tracker: &impl Tracker, scope: Scope, side: Side, segment: &Segment
     let is_inside = matches!(scope, Scope::Inside | Scope::ObservedInside);
     let (number, zone) =
         (tuple.destination_port(), if is_inside { Zone::Inside } else { Zone::Host });
+    let home = if is_inside { tracker.alias() } else { None }.unwrap_or(tuple.destination);
     let protected = match scope {
         Scope::Observed | Scope::ObservedInside => None,
-        _ => rules.port(zone, true, number, tuple.destination),
+        _ => rules.port(zone, true, number, home),
     };
     // A proxy's own refusals would pass for prompt answers, so only its backend is timed.
     let protected = protected.filter(|port| !rules.service(port.service()).is_asked());
     let port = match protected {
         Some(port) => port,
-        None if is_inside => rules.observed_inside(number, tuple.destination)?,
+        None if is_inside => rules.observed_inside(number, home)?,
         None => rules.observed_port(number)?,
     };
     let hash = tracker.keys()?.hash(tuple, 0);

@@ -9,6 +9,7 @@ use crate::{
     counters::TurnCounters,
     flow::Keys,
     mptcp::{ListenerSlot, Mptcp},
+    packet::Address,
     protocol::{Block, Marks, Side},
     rules::{Rules, ServiceId},
     word::{Nanos, Word},
@@ -49,6 +50,11 @@ pub trait Tracker {
     fn now(&self) -> Nanos;
     fn keys(&self) -> Option<&Keys>;
     fn rules(&self) -> Option<&Rules>;
+    /// The replica's alias, if it has one.
+    #[inline(always)]
+    fn alias(&self) -> Option<Address> {
+        None
+    }
     /// As the verdict has them.
     fn passing_features(&self) -> u64;
     /// A slot of the admission program's table of verdicts.

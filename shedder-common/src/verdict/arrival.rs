@@ -27,7 +27,12 @@ impl<'a> Arrival<'a> {
         let Some(packet) = frame.packet(headers) else { return Err(unparsed(maps)) };
         let Some(rules) = maps.rules() else { return Err(Reason::Unprotected) };
         let tuple = &packet.tuple;
-        match rules.port(maps.zone(), headers.tcp, tuple.destination_port(), tuple.destination) {
+        match rules.port(
+            maps.zone(),
+            headers.tcp,
+            tuple.destination_port(),
+            maps.home(tuple.destination),
+        ) {
             Some(port) => Ok(Self { rules, packet, port }),
             None => Err(Reason::Unprotected),
         }

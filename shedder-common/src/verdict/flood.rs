@@ -60,7 +60,8 @@ pub fn refuse_flood(
         return None;
     }
     let (tuple, trace) = (&packet.tuple, Trace::slot_of(&packet));
-    let port = rules.port(maps.zone(), true, tuple.destination_port(), tuple.destination)?;
+    let port =
+        rules.port(maps.zone(), true, tuple.destination_port(), maps.home(tuple.destination))?;
     let service = port.service();
     let source = rules.source(tuple.source, service)?;
     let (tier, marking) = classify(rules, port, source, packet.dscp);

@@ -28,8 +28,12 @@ pub fn passes_as_join(
     let passes = || {
         let packet = frame.packet(headers).filter(|_| option == Mptcp::JOIN_SYN)?;
         let tuple = &packet.tuple;
-        let port =
-            maps.rules()?.port(maps.zone(), true, tuple.destination_port(), tuple.destination)?;
+        let port = maps.rules()?.port(
+            maps.zone(),
+            true,
+            tuple.destination_port(),
+            maps.home(tuple.destination),
+        )?;
         let listener = Listener::of(tuple, &maps.settings()?.keys, |at| maps.listener(at))?;
         let budget = &maps.shared(port.service())?.joins;
         (listener.speaks_mptcp() && bucket::take(budget, maps.now(), JOIN_COST, JOIN_BURST))

@@ -18,6 +18,11 @@ pub trait Place: Copy {
     /// The index of the interface.
     fn device(self) -> u32;
 
+    #[inline(always)]
+    fn home(self, destination: Address) -> Address {
+        destination
+    }
+
     /// Whether the frame still belongs to the socket that sent it, and that has this address.
     #[inline(always)]
     fn is_first_hand(self, _source: Address) -> bool {

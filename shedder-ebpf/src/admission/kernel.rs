@@ -130,6 +130,11 @@ impl<P: Place> Maps for Kernel<P> {
     }
 
     #[inline(always)]
+    fn home(&self, destination: Address) -> Address {
+        self.0.home(destination)
+    }
+
+    #[inline(always)]
     fn is_first_hand(&self, source: Address) -> bool {
         self.0.is_first_hand(source)
     }

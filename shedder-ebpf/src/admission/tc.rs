@@ -31,6 +31,14 @@ pub struct Tc<const INSIDE: bool>(pub *mut __sk_buff);
 crate::steps::calls!(Tc<false> = Tc, __sk_buff, tc_send, tc_join, tc_mptcp);
 crate::steps::calls!(Tc<true> = Tc, __sk_buff, ct_send, ct_join, ct_mptcp);
 
+/// What `shedder_home` has left, if it ran.
+#[inline(always)]
+pub fn left_home(skb: *mut __sk_buff) -> Address {
+    // SAFETY: the kernel passes a valid context.
+    let read = |at: usize| unsafe { (&raw const (*skb).cb[at]).read_volatile() };
+    Address::from_words([read(0), read(1), read(2), read(3)])
+}
+
 impl<const INSIDE: bool> Place for Tc<INSIDE> {
     const ZONE: Zone = if INSIDE { Zone::Inside } else { Zone::Host };
 
@@ -43,6 +51,18 @@ impl<const INSIDE: bool> Place for Tc<INSIDE> {
     fn device(self) -> u32 {
         // SAFETY: the context is valid.
         unsafe { (*self.0).ifindex }
+    }
+
+    #[inline(always)]
+    fn home(self, destination: Address) -> Address {
+        if INSIDE
+            && let home = left_home(self.0)
+            && home.is_alias()
+        {
+            home
+        } else {
+            destination
+        }
     }
 
     /// A buffer keeps its socket across a veth, until a stack receives or forwards it.

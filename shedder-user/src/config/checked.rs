@@ -55,6 +55,8 @@ pub struct Replica {
     pub cgroups: Vec<PathBuf>,
     /// The namespace's inode.
     pub namespace: u64,
+    /// What the rules know it by, if another replica has its address.
+    pub alias: Option<Prefix>,
     /// Ports that the node checks its health on.
     pub probed_ports: Vec<u16>,
     /// Why its requests are not timed.

@@ -31,11 +31,12 @@ pub struct Treatment {
     pub ceiling: Option<Tier>,
     /// One of its addresses, if requests are timed on its loopback.
     pub home: Option<Address>,
+    pub alias: Option<Address>,
 }
 
 /// Dropping it, on any thread, detaches the programs.
 pub struct InsideLink {
-    /// That for admission is the last.
+    /// The one that must run first is the last.
     attachments: Vec<Attachment>,
     is_protected: bool,
     pub untimed: Option<String>,
@@ -52,7 +53,7 @@ impl InsideHooks {
     }
 
     pub fn attach(&self, interface: &Interface, treatment: Treatment) -> Result<InsideLink> {
-        let (Treatment { is_protected, ceiling, home }, name) = (treatment, &interface.name);
+        let (Treatment { is_protected, ceiling, home, alias }, name) = (treatment, &interface.name);
         if let Some(home) = home.filter(|_| interface.is_loopback) {
             let attachments = self.time_loopback(interface, home);
             let untimed = attachments.as_ref().err().map(|error| format!("{error:#}"));
@@ -86,20 +87,33 @@ impl InsideHooks {
         link.untimed = timing.map(|both| link.attachments.extend(both)).err();
         // Each goes ahead of the one before.
         link.attachments.push(first(&self.admission, Direction::Ingress, Role::Admission)?);
+        if let Some(alias) = alias {
+            let naming = load_home(alias)?;
+            let attach = |direction, role| {
+                Attachment::at_tc(&naming, interface, Seat::first(direction, role))
+            };
+            // Only the program that times requests wipes the alias from what leaves.
+            let timed = link.untimed.is_none().then(|| attach(Direction::Egress, Role::Timing));
+            link.attachments.extend(timed.transpose()?);
+            link.attachments.push(attach(Direction::Ingress, Role::Admission)?);
+        }
         Ok(link)
     }
 
     fn time_loopback(&self, loopback: &Interface, home: Address) -> Result<Vec<Attachment>> {
         let [.., timing] = self.timing.as_ref().map_err(|why| anyhow!("{why}"))?;
-        let home: [u32; 4] = bytemuck::cast(home);
-        let mut ebpf =
-            EbpfLoader::new().btf(None).override_global("HOME", &home, true).load(HOME)?;
-        let naming = load_classifier(&mut ebpf, "shedder_home")?;
+        let naming = load_home(home)?;
         let attach =
             |it| Attachment::at_tc(it, loopback, Seat::first(Direction::Ingress, Role::Timing));
         // The second goes ahead of the first.
         [timing, &naming].into_iter().map(attach).collect()
     }
+}
+
+fn load_home(home: Address) -> Result<ProgramFd> {
+    let home: [u32; 4] = bytemuck::cast(home);
+    let mut ebpf = EbpfLoader::new().btf(None).override_global("HOME", &home, true).load(HOME)?;
+    load_classifier(&mut ebpf, "shedder_home")
 }
 
 impl InsideLink {

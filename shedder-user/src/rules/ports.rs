@@ -56,10 +56,10 @@ pub(super) fn fill(
             (_, Some(link)) => *link,
             (_, None) => {
                 let claims_of = |(service, port): (&&Service, &Port)| {
-                    let addresses = if service.addresses.is_empty() {
-                        &Prefix::ALL[..]
-                    } else {
-                        &service.addresses
+                    let addresses = match service.replica.as_ref().map(|it| it.alias.as_slice()) {
+                        Some(alias @ [_]) => alias,
+                        _ if service.addresses.is_empty() => &Prefix::ALL[..],
+                        _ => &service.addresses,
                     };
                     addresses.iter().map(|prefix| (*prefix, *port)).collect::<Vec<_>>()
                 };

@@ -4,7 +4,7 @@ mod tracker;
 
 use aya_ebpf::{
     bindings::{__sk_buff, TC_ACT_UNSPEC},
-    btf_maps::{PerCpuArray, ProgramArray},
+    btf_maps::ProgramArray,
     macros::{btf_map, classifier},
     programs::TcContext,
 };
@@ -15,27 +15,15 @@ use shedder_common::{
     protocol::Side,
 };
 
-use self::tracker::SkbTracker;
+use self::tracker::{FOUND, Found, SkbTracker};
 use crate::{
     frame::Linear,
     hook::Hook,
     kernel::with_mut,
     packed::{pack, unpack},
-    tc::Tc,
+    tc::{Tc, left_home},
 };
 
-/// What a first look leaves for the tracker.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Found {
-    /// Packed.
-    headers: u64,
-    scope: u32,
-    is_from_client: u32,
-}
-
-#[btf_map]
-static FOUND: PerCpuArray<Found, 1> = PerCpuArray::new();
 /// The kernel empties it when the daemon ends.
 #[btf_map]
 static TRACKER: ProgramArray<1> = ProgramArray::new();
@@ -78,18 +66,17 @@ fn shedder_ct_lo(context: TcContext) -> i32 {
     look(context, Scope::ObservedInside, &[Side::Client, Side::Server])
 }
 
-/// What `shedder_home` has left.
-#[inline(always)]
-fn home(skb: *mut __sk_buff) -> Address {
-    // SAFETY: the kernel passes a valid context.
-    let read = |at: usize| unsafe { (&raw const (*skb).cb[at]).read_volatile() };
-    Address::from_words([read(0), read(1), read(2), read(3)])
-}
-
 /// `senders` are those whose packets come this way.
 #[inline(always)]
 fn look(context: TcContext, scope: Scope, senders: &[Side]) -> i32 {
-    if note(context.skb.skb, scope, senders).is_some() {
+    let skb = context.skb.skb;
+    let is_inside = matches!(scope, Scope::Inside | Scope::ObservedInside);
+    let home = if is_inside { left_home(skb) } else { Address::from_bits(0) };
+    if home.is_alias() {
+        // SAFETY: the context is valid. Or the alias would go with the frame into another replica.
+        unsafe { (&raw mut (*skb).cb[0]).write_volatile(0) };
+    }
+    if note(skb, scope, senders, home).is_some() {
         // SAFETY: nothing that is on the stack needs to be dropped.
         unsafe { TRACKER.tail_call(&context, 0) };
     }
@@ -97,7 +84,7 @@ fn look(context: TcContext, scope: Scope, senders: &[Side]) -> i32 {
 }
 
 #[inline(always)]
-fn note(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
+fn note(skb: *mut __sk_buff, scope: Scope, senders: &[Side], home: Address) -> Option<()> {
     let frame = Linear::new(Tc::<false>(skb));
     let headers = Headers::locate(&frame).ok().filter(|headers| headers.tcp)?;
     // Or the compiler would mask before swapping bytes, after which older verifiers know no bounds.
@@ -107,7 +94,7 @@ fn note(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
     let side =
         senders.iter().find(|side| connection::is_of_interest(rules, port(**side), scope))?;
     let is_from_client = u32::from(*side == Side::Client);
-    let found = Found { headers: pack(&headers), scope: scope as u32, is_from_client };
+    let found = Found { headers: pack(&headers), scope: scope as u32, is_from_client, home };
     with_mut(FOUND.get_ptr_mut(0), |own| *own = found);
     Some(())
 }
@@ -116,7 +103,7 @@ fn note(skb: *mut __sk_buff, scope: Scope, senders: &[Side]) -> Option<()> {
 #[classifier]
 #[inline(always)]
 fn shedder_track(context: TcContext) -> i32 {
-    if let Some(&Found { headers, scope, is_from_client }) = FOUND.get(0) {
+    if let Some(&Found { headers, scope, is_from_client, .. }) = FOUND.get(0) {
         // Were the result unused, the compiler would drop the return value that the verifier requires.
         core::hint::black_box(match is_from_client {
             0 => track_server(context.skb.skb, headers, scope),
@@ -150,7 +137,7 @@ fn track(skb: *mut __sk_buff, headers: u64, scope: u32, side: Side) -> Option<()
         _ => Scope::ProtectedAndObserved,
     };
     if scope == Scope::ObservedInside {
-        segment.tuple.destination = home(skb);
+        segment.tuple.destination = FOUND.get(0)?.home;
     }
     connection::track(&SkbTracker { skb, headers }, scope, side, &segment)
 }

@@ -2,7 +2,7 @@
 
 use aya_ebpf::{
     bindings::{__sk_buff, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
-    btf_maps::{Array, RingBuf},
+    btf_maps::{Array, PerCpuArray, RingBuf},
     helpers::{bpf_ktime_get_ns, bpf_ringbuf_query, bpf_skb_load_bytes},
     macros::btf_map,
 };
@@ -16,12 +16,26 @@ use shedder_common::{
     maps::{Nanos, Word},
     mptcp::{ListenerSlot, Mptcp},
     opaque,
+    packet::Address,
     protocol::{BLOCK, Block, Marks},
     rules::{Rules, ServiceId},
 };
 
 use crate::{frame::Linear, kernel::with_mut, maps, packed::unpack, tc::Tc};
 
+/// What a first look leaves for the tracker.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Found {
+    /// Packed.
+    pub headers: u64,
+    pub scope: u32,
+    pub is_from_client: u32,
+    pub home: Address,
+}
+
+#[btf_map]
+pub static FOUND: PerCpuArray<Found, 1> = PerCpuArray::new();
 #[btf_map]
 static OPENINGS: Array<Word, OPENING_SLOTS> = Array::new();
 #[btf_map]
@@ -50,6 +64,11 @@ impl Tracker for SkbTracker {
     #[inline(always)]
     fn keys(&self) -> Option<&Keys> {
         Some(&maps::settings().keys)
+    }
+
+    #[inline(always)]
+    fn alias(&self) -> Option<Address> {
+        Some(FOUND.get(0)?.home).filter(|home| home.is_alias())
     }
 
     #[inline(always)]

@@ -39,6 +39,7 @@ pub fn examine(findings: &mut Findings, service: &Service) -> Option<Service> {
                     cgroups,
                     namespace,
                     probed_ports: Vec::new(),
+                    alias: None,
                     untimed: None,
                     tenant: None,
                 });

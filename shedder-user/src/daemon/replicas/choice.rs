@@ -1,8 +1,11 @@
 //! Which replicas get a slot. Those that have one keep it, whatever comes later.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
-use shedder_common::{MAX_PREFIXES, MAX_SERVICES};
+use shedder_common::{MAX_PREFIXES, MAX_SERVICES, packet::Address};
 
 use super::roster::Member;
 use crate::config::{Attach, Config, Prefix, Service};
@@ -48,13 +51,20 @@ impl<'a> Choice<'a> {
     }
 
     /// Takes a member with these settings, or says why not. `tenant` is a pod's namespace.
+    /// Returns the alias of a container whose address another has.
     pub fn admit(
         &mut self,
         member: &Member,
         service: &'a Service,
         tenant: Option<&'a str>,
-    ) -> Result<(), String> {
+    ) -> Result<Option<Prefix>, String> {
         let Member { replica, addresses, .. } = member;
+        let is_anothers =
+            |address| self.owners.get(address).is_some_and(|it| it.0 != replica.namespace);
+        // Two pods have one address only while one of them is going.
+        let alias = (tenant.is_none() && addresses.iter().any(is_anothers))
+            .then(|| IpAddr::from(Address::alias(replica.namespace)).into());
+        let addresses = if alias.is_some() { alias.as_slice() } else { addresses };
         let label = crate::text::replica_label(&replica.service, &replica.name);
         let share = tenant.and_then(|tenant| self.tenants.get(tenant));
         let shares_port = |other: &&Service| {
@@ -92,14 +102,12 @@ impl<'a> Choice<'a> {
         for address in addresses {
             self.owners.entry(*address).or_insert((replica.namespace, Vec::new())).1.push(service);
         }
-        Ok(())
+        Ok(alias)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::IpAddr;
-
     use super::*;
     use crate::config::{Replica, Source, annotations};
 
@@ -112,6 +120,7 @@ mod tests {
             cgroups,
             namespace: number.into(),
             probed_ports,
+            alias: None,
             untimed: None,
             tenant: None,
         };
@@ -146,7 +155,10 @@ mod tests {
         );
 
         let mut choice = Choice::new(&flags.parse("").unwrap(), &[]);
-        assert_eq!(choice.admit(&member(1, 1), &plain, None), Ok(()));
-        assert!(choice.admit(&member(2, 1), &plain, None).unwrap_err().contains("10.0.0.1/32"));
+        assert_eq!(choice.admit(&member(1, 1), &plain, None), Ok(None));
+        assert!(
+            choice.admit(&member(2, 1), &plain, Some("a")).unwrap_err().contains("10.0.0.1/32")
+        );
+        assert!(choice.admit(&member(3, 1), &plain, None).unwrap().is_some());
     }
 }

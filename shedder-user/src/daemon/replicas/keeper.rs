@@ -132,8 +132,9 @@ impl Keeper {
         let label = |it: &Candidate| {
             text::replica_label(&it.member.replica.service, &it.member.replica.name)
         };
-        candidates.retain(|it| {
+        candidates.retain_mut(|it| {
             let outcome = choice.admit(&it.member, it.settings, it.pod.map(|pod| &*pod.namespace));
+            it.member.replica.alias = outcome.clone().unwrap_or_default();
             outcome.map_err(|why| survey.leave(label(it), it.pod, why)).is_ok()
         });
         self.seated = candidates.iter().map(seat).collect();
@@ -144,8 +145,10 @@ impl Keeper {
                 .or_insert_with(|| it.wanted.clone());
             (wanted.treatment.is_protected, wanted.inherits) =
                 (true, wanted.inherits || it.settings.inherit);
+            wanted.treatment.alias = it.member.replica.alias.map(|it| it.first());
             if !it.settings.observe_ports.is_empty() {
-                wanted.treatment.home = it.member.addresses.first().map(|it| it.first());
+                wanted.treatment.home =
+                    wanted.treatment.alias.or(it.member.addresses.first().map(|it| it.first()));
             }
         }
         survey.findings.is_unfinished = !self.attach(&survey.wanted);
@@ -226,6 +229,7 @@ impl Keeper {
                         cgroups,
                         namespace,
                         probed_ports,
+                        alias: None,
                         untimed: None,
                         tenant: None,
                     };
@@ -293,6 +297,7 @@ impl Keeper {
                 cgroups: vec![cgroup.clone()],
                 namespace,
                 probed_ports: pod.probed_ports.clone(),
+                alias: None,
                 untimed: None,
                 tenant: Some(pod.namespace.clone()),
             };
