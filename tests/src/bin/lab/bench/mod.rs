@@ -20,6 +20,7 @@ mod score;
 mod servers;
 mod sockets;
 mod timing;
+mod upgrade;
 
 use std::path::PathBuf;
 
@@ -49,6 +50,8 @@ enum Which {
     Daemon,
     /// What timing requests costs nginx, the daemon and other ports
     Timing,
+    /// A pinned upgrade in mid-overload, from the binary that `--earlier` names
+    Upgrade,
     /// The speed and memory of `shedder replay`, beside tcpdump
     Replay,
     /// Real servers, overloaded and only seeming so, with shedder and without
@@ -91,6 +94,9 @@ pub struct Bench {
     /// For `servers` and `sockets`, keep the daemons' logs in this directory
     #[arg(long, value_name = "DIR")]
     logs: Option<PathBuf>,
+    /// For `upgrade`, the binary of an earlier release
+    #[arg(long, value_name = "PATH")]
+    earlier: Option<PathBuf>,
     #[command(flatten, next_help_heading = "For `score` and `forecast`")]
     score: score::Options,
     #[command(flatten, next_help_heading = "For `servers`")]
@@ -114,6 +120,7 @@ impl Bench {
             Which::Refuse => refuse::run(self.rounds.unwrap_or(5)),
             Which::Daemon => daemon::run(rounds, &self.only),
             Which::Timing => timing::run(self.rounds.unwrap_or(7), &self.only),
+            Which::Upgrade => upgrade::run(rounds, self.earlier.as_deref()),
             Which::Replay => replay::run(self.rounds.unwrap_or(5)),
             Which::Requests => requests::run(rounds, &self.only),
             Which::Protocols => protocols::run(rounds, &self.only),
