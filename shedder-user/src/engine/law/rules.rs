@@ -42,7 +42,10 @@ pub(super) fn overload(
         ),
         (
             Rule::Backlog,
-            is_answering && is_queue(subject) && is_too_long(subject, draining, longest),
+            is_answering
+                && !subject.is_catching_up
+                && is_queue(subject)
+                && is_too_long(subject, draining, longest),
         ),
         (Rule::Collapse, is_collapse(subject)),
     ];

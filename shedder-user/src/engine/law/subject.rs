@@ -28,6 +28,8 @@ pub(super) struct Subject<'a> {
     pub least_capacity: PerSecond,
     /// Whether the server has yet to read most of it.
     pub is_unread: bool,
+    /// Whether the kernel's queue shrinks meanwhile. Work for clients that have left does not show in it.
+    pub is_catching_up: bool,
     /// Whether it can only stand for want of capacity: it is before the server, or a resource has run out.
     pub is_conclusive: bool,
     /// Whether the time in it with no queue is known.
@@ -67,6 +69,7 @@ impl<'a> Subject<'a> {
             is_starving: false,
             seems_late: true,
             is_unread: true,
+            is_catching_up: false,
             is_conclusive: true,
             has_baseline: true,
             is_in_kernel: true,
@@ -119,6 +122,8 @@ impl<'a> Subject<'a> {
             least_capacity: requests.least_capacity(),
             is_late: requests.is_late() || !is_timed,
             is_unread,
+            is_catching_up: signals.unread.window(TREND_WINDOW).whole.excess()
+                < -RATE_SAMPLE * signals.unread.request_weight,
             is_conclusive: exhausted.is_some() || is_unread,
             is_in_kernel: false,
             has_baseline: usual > 0.0 || !is_timed,
