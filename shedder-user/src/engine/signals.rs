@@ -113,7 +113,11 @@ impl Signals {
         self.estimate(now, elapsed, observation);
         if !is_engaged {
             let backlog = &self.requests.backlog;
-            self.utilisation.learn(backlog.delivered(self.demand.arrived), backlog, &self.cpu);
+            self.utilisation.learn(
+                backlog.delivered(self.demand.arrived),
+                &self.requests.steps,
+                &self.cpu,
+            );
         }
         // Demand that has long done no harm becomes the usual.
         let is_troubled =

@@ -69,6 +69,7 @@ impl Interval {
 /// The service's own work and anybody's, as the time that all of its CPUs would need for it.
 #[derive(Clone, Copy)]
 pub struct CpuTime {
+    pub read_at: Duration,
     pub own: Seconds,
     pub busy: Seconds,
 }
@@ -99,7 +100,11 @@ impl CpuMeter {
             (Ok(old), Ok(new)) => match Interval::between(*old, (now, *new)) {
                 Some(interval) => {
                     let own = interval.quota.max(interval.own / new.summed.cpus.max(1) as f64);
-                    self.news = Some(CpuTime { own, busy: interval.shares().0 * interval.wall });
+                    self.news = Some(CpuTime {
+                        read_at: now,
+                        own,
+                        busy: interval.shares().0 * interval.wall,
+                    });
                     self.intervals.push_front(interval);
                     self.intervals.truncate(CPU_INTERVALS);
                     self.advanced_at = now;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use super::{
     average::Ratio, backlog::Backlog, baseline::Baseline, costs::Costs, crowding::Crowding,
     effort::Effort, history::Flow, latency::Finished, lateness::Lateness, overtaking::Overtaking,
-    ports::Ports, room::RoomFinder, visibility::Visibility,
+    ports::Ports, room::RoomFinder, utilisation::Step, visibility::Visibility,
 };
 use crate::{
     engine::{
@@ -93,6 +93,8 @@ pub struct InFlight {
     /// The work that has left the backlog on this tick without being delivered.
     undelivered: Requests,
     pub backlog: Backlog,
+    /// The backlog in each step of the last tick.
+    pub steps: Vec<Step>,
     pub visibility: Visibility,
     pub effort: Effort,
     baseline: Baseline,
@@ -156,6 +158,7 @@ impl InFlight {
     /// Goes through a long tick in usual ones, so that its length changes nothing.
     fn replay(&mut self, events: &[RequestEvent], now: Seconds, elapsed: Seconds) {
         let (mut events, mut whole) = (events.iter().peekable(), Flow::default());
+        self.steps.clear();
         let steps = (elapsed / TICK.as_secs_f64()).clamp(1.0, MOST_STEPS).floor();
         for left in (0..steps as u32).rev() {
             let ago = elapsed * f64::from(left) / steps;
@@ -174,6 +177,11 @@ impl InFlight {
             self.record_backlog();
             self.learn();
             whole = whole + self.tick;
+            self.steps.push(Step {
+                end: self.now,
+                seconds: self.tick.seconds,
+                len: self.backlog.len,
+            });
         }
         self.backlog.last_tick = whole;
     }
