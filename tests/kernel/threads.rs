@@ -50,9 +50,11 @@ fn a_calm_daemon_sleeps_until_requests_leap() -> Result<()> {
         sleep(secs(2));
         anyhow::Ok(rig.daemon.status()?.ticks - before)
     };
-    sleep(secs(2));
-    let asleep = ticks_in(&|| Ok(()))?;
     let leap = Load::new(at(false, PORT), &[(millis(300), mix(2000.0, 0.5))]);
+    // The first ten seconds of traffic are watched closely, whatever happens.
+    leap.run(&rig.pair.client)?;
+    sleep(secs(12));
+    let asleep = ticks_in(&|| Ok(()))?;
     let woken = ticks_in(&|| leap.run(&rig.pair.client).map(drop))?;
     assert!(asleep < 20 && woken > 30, "{asleep} ticks, and then {woken}");
     Ok(())

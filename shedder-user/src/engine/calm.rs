@@ -20,6 +20,8 @@ pub(super) fn is_astir(
         it.queued() >= most.max(FEW * it.request_weight)
     };
     !has_alarm
+        // The ceiling is learnt soonest from many short ticks.
+        || requests.visibility.seen_for().is_some_and(|seconds| seconds < EVIDENCE_WINDOW)
         || has_rung
         || decision.is_engaged()
         || decision.is_alert

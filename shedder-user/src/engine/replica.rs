@@ -207,11 +207,12 @@ impl Engine {
             self.astir_at = Some(now);
         }
         let calm_for = now.saturating_sub(*self.astir_at.get_or_insert(now));
-        self.is_calm = calm_for.as_secs_f64() > TREND_WINDOW;
+        let was_calm = std::mem::replace(&mut self.is_calm, calm_for.as_secs_f64() > TREND_WINDOW);
         let mut output = self.enforce(now);
         output.events.splice(0..0, health);
         output.events.extend(self.record(now, observation));
-        output.hurry = self.decision.is_alert;
+        // A calm tick averages away how steeply a spike began.
+        output.hurry = self.decision.is_alert || was_calm && !self.is_calm;
         output.probes = self.signals.probes(now);
 
         let is_refusing = self.stance.shedding && !self.service.dry_run;

@@ -10,6 +10,7 @@ pub struct Visibility {
     now: Seconds,
     /// When a request was last timed at a protected port, and at an observed one.
     asked_at: [Option<Seconds>; 2],
+    first_asked_at: Option<Seconds>,
     pub is_mostly_untimed: bool,
     pub are_streams: bool,
     pub answers_in_parts: bool,
@@ -26,6 +27,12 @@ impl Visibility {
 
     pub(super) fn note_request(&mut self, at: Seconds, is_at_backend: bool) {
         self.asked_at[usize::from(is_at_backend)] = Some(at);
+        self.first_asked_at.get_or_insert(at);
+    }
+
+    /// How long ago the first request was timed.
+    pub fn seen_for(&self) -> Option<Seconds> {
+        self.first_asked_at.map(|at| self.now - at)
     }
 
     fn is_recent(&self, at: Option<Seconds>) -> bool {

@@ -28,8 +28,8 @@ const CAPACITY: f64 = 400.0;
 
 /// Twice the longest pause of the daemon's slow work, so that all of it counts.
 const LASTING: Duration = secs(10);
-/// The start of the load is a spike to the daemon.
-const SETTLING: Duration = secs(5);
+/// No service is calm in its first ten seconds of traffic.
+const SETTLING: Duration = secs(12);
 const EVERY_SOCKET_SIGNAL: &str =
     "signals = { latency = { limit = \"1s\" }, in-flight = { limit = 100000 } }";
 
