@@ -140,7 +140,7 @@ fn pods(rounds: usize) -> Result<()> {
     );
     sleep(secs(5));
     let subjects = [0, 10, PODS];
-    let runs = interleave(rounds, &subjects, |busy, seed| {
+    let measure = |busy: &usize, seed: u64| {
         let before = daemon.process.cpu_time()?;
         thread::scope(|scope| {
             let offer = |(number, (_, pod)): (u64, &(_, lab::node::Tenant))| {
@@ -161,7 +161,12 @@ fn pods(rounds: usize) -> Result<()> {
             daemon.process.resident_megabytes()?,
             daemon.process.locked_bpf_bytes()? as f64 / f64::from(1 << 20),
         ])
-    })?;
+    };
+    // No pod is calm in its first ten seconds of traffic.
+    let first: Result<[f64; 3]> = measure(&PODS, 0);
+    println!("In their first seconds of traffic they cost {:.1}% of a core.", first?[0]);
+    sleep(secs(3));
+    let runs = interleave(rounds, &subjects, measure)?;
     print_header(&["pods with 10 requests a second", "% of a core", "resident MB", "kernel MB"]);
     for (busy, runs) in subjects.iter().zip(&runs) {
         let cells = [0, 1, 2].map(|column| Figures::of(runs, |run| run[column]).and_highest(1));
