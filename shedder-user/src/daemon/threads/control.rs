@@ -72,8 +72,9 @@ impl Controlled {
             Event::SignalLost(..) | Event::Warning(_) => log::Level::Warn,
         };
         log::log!(level, "service {}: {event}", self.engine.service().name);
-        if matches!(event, Event::Began(_)) {
-            self.began = SystemTime::now();
+        if let Event::Began(episode) = &event {
+            // It counts from the tick before, which may have been a calm one.
+            self.began = SystemTime::now() - episode.length;
         }
         if matches!(event, Event::Changed { .. }) {
             self.since = SystemTime::now();
