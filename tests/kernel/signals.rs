@@ -144,7 +144,7 @@ fn a_throttled_neighbour_sheds_nothing() -> Result<()> {
 }
 
 fn a_cgroup_that_is_full_of_page_cache_sheds_nothing() -> Result<()> {
-    const LIMIT: u64 = 64 << 20;
+    const LIMIT: u64 = 256 << 20;
     let mut cgroup = Cgroup::new("cached")?;
     let usage = cgroup.limit_memory(LIMIT)?;
     // The ladder sheds on a reading alone, whether or not requests wait.
@@ -152,7 +152,7 @@ fn a_cgroup_that_is_full_of_page_cache_sheds_nothing() -> Result<()> {
     let rig = Rig::new(&web(&format!("cgroup = \"{}\"\n{keys}", cgroup.name)), &[])?;
     // The usual temporary directory may be in memory, where a file is no cache.
     let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR"))?;
-    // Just under the limit, since reclaim may empty the cache.
+    // Reclaim may empty the cache, so this leaves room for all else that the reader is charged.
     file.as_file().set_len(LIMIT / 100 * 95)?;
     let mut command = rig.pair.server.command("sh");
     command.args(["-c", "read go; cat \"$0\" >/dev/null; echo; read end"]).arg(file.path());
