@@ -1,6 +1,6 @@
 //! Summing up rounds, and printing them as Markdown.
 
-use std::fs;
+use std::{fs, thread, time::Duration};
 
 use anyhow::{Context, Result};
 
@@ -19,6 +19,21 @@ impl Steal {
         let Self([stolen, total]) = Self::start()?;
         Ok(100.0 * (stolen - self.0[0]) / (total - self.0[1]))
     }
+}
+
+/// How much of the coming time a CPU is at work. Unlike goodput, it does not drift with the machine's speed.
+pub fn busy_percent(cpu: usize, lasting: Duration) -> Result<f64> {
+    let idle_and_total = || -> Result<[f64; 2]> {
+        let stat = fs::read_to_string("/proc/stat")?;
+        let line = stat.split_once(&format!("cpu{cpu} ")).context("no such CPU")?.1;
+        let times: Vec<f64> =
+            line.split_whitespace().take(8).map(str::parse).collect::<Result<_, _>>()?;
+        Ok([times[3] + times[4], times.iter().sum()])
+    };
+    let before = idle_and_total()?;
+    thread::sleep(lasting);
+    let after = idle_and_total()?;
+    Ok(100.0 - 100.0 * (after[0] - before[0]) / (after[1] - before[1]))
 }
 
 /// One figure from each round.

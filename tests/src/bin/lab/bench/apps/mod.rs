@@ -13,11 +13,11 @@ use app::{App, Recipe};
 use guard::Guard::{
     self, AskedByRoute, AskedBySource, Haproxy, LimitConn, Nothing, Shedder, ShedderOnRequests,
 };
-use lab::{load::raise_descriptor_limit, millis, secs};
+use lab::{host::Side, load::raise_descriptor_limit, millis, secs};
 use outcome::{COLUMNS, Outcome};
-use traffic::{Crawler, ONSET, Traffic};
+use traffic::{Crawler, ONSET, Traffic, USUAL_CALM};
 
-use super::{Steal, interleave, print_header, print_row};
+use super::{Steal, figures::busy_percent, interleave, print_header, print_row};
 
 /// Redmine is held out: do not tune the control law on it.
 const APPS: [Recipe; 2] = [
@@ -45,6 +45,9 @@ pub struct Apps {
     /// How long the crawler goes on
     #[arg(long, default_value = "10", value_parser = clap::value_parser!(u64).range(2..=60))]
     seconds: u64,
+    /// Begin with a minute of calm, in place of ten seconds
+    #[arg(long)]
+    quiet_minute: bool,
     /// Compare settings of limit_conn and HAProxy instead
     #[arg(long)]
     tune: bool,
@@ -77,17 +80,24 @@ impl Apps {
         let mut app = App::start(recipe)?;
         let [usual, capacity] = Nothing.around(&mut app, |app| self.capacities(app))?;
         let overload = secs(self.seconds);
+        let calm = if self.quiet_minute { ONSET } else { USUAL_CALM };
         let runs = interleave(rounds, rows, |row @ &(crawler, guard), seed| {
             // Only shedder learns anything from the calm.
-            let calm = if guard.is_shedder() { ONSET } else { millis(500) };
+            let calm = if guard.is_shedder() { calm } else { millis(500) };
             let traffic = Traffic { capacity: usual, crawler, calm, overload, seed };
             let outcome = guard.around(&mut app, |app| {
                 let steal = Steal::start()?;
-                let (records, own) = std::thread::scope(|scope| {
+                std::thread::scope(|scope| {
                     let own = guard.is_asked().then(|| scope.spawn(|| traffic.own_answers(app)));
-                    (traffic.run(app), own.map_or(Ok(f64::NAN), |it| it.join().expect("no panic")))
-                });
-                Ok(Outcome::new(&records?, overload, capacity, [own?, steal.percent()?]))
+                    let busy = scope.spawn(|| {
+                        std::thread::sleep(calm);
+                        busy_percent(Side::Server.cpu(), overload)
+                    });
+                    let records = traffic.run(app)?;
+                    let own = own.map_or(Ok(f64::NAN), |it| it.join().expect("no panic"))?;
+                    let others = [busy.join().expect("no panic")?, own, steal.percent()?];
+                    Ok(Outcome::new(&records, overload, capacity, others))
+                })
             })?;
             eprintln!("{}: {outcome}", name(recipe, row));
             Ok(outcome)

@@ -9,7 +9,7 @@ use super::traffic::{DEADLINE, ONSET};
 use crate::bench::Figures;
 
 /// Each figure's heading, and whether more of it is better.
-pub const COLUMNS: [(&str, bool); 10] = [
+pub const COLUMNS: [(&str, bool); 12] = [
     ("P0 visits", true),
     ("P0 %", true),
     ("P1 %", true),
@@ -18,6 +18,8 @@ pub const COLUMNS: [(&str, bool); 10] = [
     ("P0 median ms", false),
     ("P0 slowest ms", false),
     ("goodput %", true),
+    ("answers in time %", true),
+    ("CPU busy %", true),
     ("P3's files and cache hits %", true),
     ("steal %", false),
 ];
@@ -30,7 +32,7 @@ impl Outcome {
         records: &Records,
         overload: Duration,
         capacity: f64,
-        [own, steal]: [f64; 2],
+        [busy, own, steal]: [f64; 3],
     ) -> Self {
         let (window, end) = (ONSET..ONSET + overload, ONSET + overload);
         let [whole, settled] = [ONSET, end - overload / 2].map(|from| records.by_tier(from..end));
@@ -39,9 +41,9 @@ impl Outcome {
         let p0 = Figures::of(&p0.collect::<Vec<_>>(), |visit| {
             visit.latency.map_or(f64::INFINITY, |took| 1000.0 * took.as_secs_f64())
         });
-        let in_time = records.0.iter().filter(|it| it.latency.is_some_and(|took| took <= DEADLINE));
-        let in_time =
-            in_time.filter_map(|it| it.served_at()).filter(|at| window.contains(at)).count();
+        let answered =
+            || records.0.iter().filter(|it| it.served_at().is_some_and(|at| window.contains(&at)));
+        let in_time = answered().filter(|it| it.latency <= Some(DEADLINE)).count();
         Self([
             whole[0].offered as f64,
             100.0 * whole[0].share(),
@@ -51,6 +53,8 @@ impl Outcome {
             if p0.0.is_empty() { f64::NAN } else { p0.median() },
             p0.0.last().copied().unwrap_or(f64::NAN),
             100.0 * in_time as f64 / (capacity * overload.as_secs_f64()),
+            100.0 * in_time as f64 / answered().count() as f64,
+            busy,
             own,
             steal,
         ])

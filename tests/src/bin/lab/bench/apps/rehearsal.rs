@@ -10,7 +10,7 @@ use super::{
     APPS,
     app::App,
     guard::Guard,
-    traffic::{self, Crawler, ONSET, Traffic},
+    traffic::{self, Crawler, Traffic, USUAL_CALM},
 };
 use crate::bench::{Figures, interleave, print_header, print_row};
 
@@ -28,7 +28,7 @@ pub fn run(rounds: usize, plots: &Path) -> Result<()> {
     })?;
     let rows = [(Crawler::Fixed, true), (Crawler::Fixed, false), (Crawler::Crowd(30), true)];
     let runs = interleave(rounds, &rows, |&(crawler, is_dry), seed| {
-        let traffic = Traffic { capacity, crawler, calm: ONSET, overload: secs(12), seed };
+        let traffic = Traffic { capacity, crawler, calm: USUAL_CALM, overload: secs(12), seed };
         let page = (!is_dry && seed == 1).then(|| plots.join("incident.html"));
         Guard::Nothing.around(&mut app, |app| trial(app, &traffic, is_dry, page.as_deref()))
     })?;
@@ -61,7 +61,7 @@ fn trial(app: &App, traffic: &Traffic, is_dry: bool, page: Option<&Path>) -> Res
     let daemon = Daemon::start(&app.pair.server, &app.file("shedder.toml", &[])?, flags)?;
     let [before, after] = thread::scope(|scope| {
         let clients = scope.spawn(|| traffic.run(app));
-        let read = [ONSET - millis(100), traffic.overload].map(|wait| {
+        let read = [traffic.calm - millis(100), traffic.overload].map(|wait| {
             thread::sleep(wait);
             daemon.service()
         });

@@ -20,8 +20,9 @@ use super::{
 };
 
 pub const DEADLINE: Duration = secs(2);
-/// When the crawler begins.
-pub const ONSET: Duration = secs(10);
+/// When the crawler begins, and how much of the time before that is usually played.
+pub const ONSET: Duration = secs(60);
+pub const USUAL_CALM: Duration = secs(10);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Crawler {
