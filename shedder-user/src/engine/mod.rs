@@ -42,5 +42,5 @@ pub use replica::{Engine, Override};
 #[cfg(test)]
 pub(crate) use seeded::seeded;
 pub use timeline::{MOST_MARKS, Timeline};
-pub use tuning::{CALM_TICK, QUICK_TICK, TICK};
+pub use tuning::{CALM_RESOURCES_TICK, CALM_TICK, QUICK_TICK, RESOURCES_TICK, TICK};
 pub use warning::{Blindness, Doubt, Inaction, ReleaseReason, Warning};

@@ -29,6 +29,9 @@ macro_rules! tunables {
 pub const TICK: Duration = Duration::from_millis(20);
 /// The tick while a service is calm. The kernel says at once if its requests pile up.
 pub const CALM_TICK: Duration = Duration::from_millis(250);
+/// How often CPU time and stalls are read, and how often while every service is calm.
+pub const RESOURCES_TICK: Duration = Duration::from_millis(100);
+pub const CALM_RESOURCES_TICK: Duration = Duration::from_millis(500);
 /// The tick while a spike may be starting.
 pub const QUICK_TICK: Duration = Duration::from_millis(4);
 

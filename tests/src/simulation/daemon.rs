@@ -5,7 +5,8 @@ use std::{collections::VecDeque, fmt::Write, net::Ipv4Addr, sync::Arc, time::Dur
 use shedder::{
     config::Source,
     engine::{
-        CALM_TICK, Engine, Episode, EvictionOrder, Observation, Output, QUICK_TICK, TICK,
+        CALM_RESOURCES_TICK, CALM_TICK, Engine, Episode, EvictionOrder, Observation, Output,
+        QUICK_TICK, RESOURCES_TICK, TICK,
         observation::{self, CpuTotals, Endpoint, Place, Resources, Stalls, Summed},
     },
     observe::{Conversations, thin_for_calm},
@@ -18,8 +19,7 @@ use super::{
 };
 use crate::workload::{Listeners, PORT, Seconds, Workload, workers::nanos};
 
-/// How often the daemon reads CPU time, astir and calm, and counts the connections that it could close.
-const RESOURCES_PERIODS: [Seconds; 2] = [0.1, 0.5];
+/// How often the daemon counts the connections that it could close.
 const CENSUS_PERIOD: Seconds = 0.25;
 
 pub struct Daemon {
@@ -111,7 +111,8 @@ impl Simulation<'_> {
         }
         daemon.probes = output.probes;
         if std::mem::replace(&mut daemon.is_calm, output.is_calm) && !output.is_calm {
-            daemon.resources_due = daemon.resources_due.min(self.now + RESOURCES_PERIODS[0]);
+            daemon.resources_due =
+                daemon.resources_due.min(self.now + RESOURCES_TICK.as_secs_f64());
         }
         let tick = if output.is_calm { CALM_TICK } else { TICK };
         daemon.next_tick = self.now + (if output.hurry { QUICK_TICK } else { tick }).as_secs_f64();
@@ -139,7 +140,8 @@ impl Simulation<'_> {
         if let Some(gap) = daemon.conversations.adjust_alarm(SERVICE) {
             daemon.kernel.tracker.alarm_gaps[SERVICE.index()] = gap;
         }
-        let period = RESOURCES_PERIODS[usize::from(daemon.is_calm)];
+        let period =
+            if daemon.is_calm { CALM_RESOURCES_TICK } else { RESOURCES_TICK }.as_secs_f64();
         let wanted = daemon.probes.iter().chain(handshakes.iter().map(|(it, _)| it));
         let probed = wanted
             .map(|it| (*it, self.connections[it.interface as usize].state(self.now)))

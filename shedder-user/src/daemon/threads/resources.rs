@@ -12,14 +12,12 @@ use super::{
 use crate::{
     daemon::{pace::Pace, plan::Slot},
     discovery::ServiceScope,
-    engine::{Known, Unknown},
+    engine::{CALM_RESOURCES_TICK, Known, RESOURCES_TICK, Unknown},
     observe::{Files, Finding, ResourceReader},
     procfs::Roots,
 };
 
-const PERIOD: Duration = Duration::from_millis(100);
-const CALM_PERIOD: Duration = Duration::from_millis(500);
-const PACE: Pace = Pace::between(PERIOD, Duration::from_secs(2));
+const PACE: Pace = Pace::between(RESOURCES_TICK, Duration::from_secs(2));
 /// Up to this many files or clocks, a service is not slowed by the pace of larger ones.
 const FEW_SOURCES: usize = 32;
 
@@ -51,7 +49,7 @@ pub fn run(inbox: &Receiver<ToResources>, observer: &SyncSender<(Slot, News)>) {
                 }
             }
             Ok(ToResources::Calm(is_calm)) => {
-                let shortest = if is_calm { CALM_PERIOD } else { PERIOD };
+                let shortest = if is_calm { CALM_RESOURCES_TICK } else { RESOURCES_TICK };
                 paces.iter_mut().for_each(|(_, pace)| pace.set_shortest(shortest));
             }
             Err(RecvTimeoutError::Timeout) => {}
