@@ -58,6 +58,27 @@ fn pauses() {
     }
 }
 
+/// Afterwards the server works for clients that have left, while its accept queue drains.
+#[test]
+fn a_reload_that_outlasts_its_clients() {
+    for (capacity, seed) in (1..=20).flat_map(|seed| [(60.0, seed), (200.0, seed)]) {
+        let reload = Workload {
+            queue: Queue::Unread,
+            deadline: 0.9,
+            spread: Spread::Lognormal(0.5),
+            speed: Steps::constant(1.0).during(3.0..6.0, 0.0),
+            ..Workload::steady(capacity, 6, 0.3, 12.0)
+        };
+        assert_eq!(run(&reload, seed).refused(0.0..12.0), 0.0, "{capacity}, seed {seed}");
+    }
+}
+
+#[test]
+fn what_a_stalled_host_dammed_up_is_no_surge() {
+    let outcome = run(&Workload::called("host-stalls").unwrap(), 1);
+    assert!(outcome.refused(0.0..125.0) <= 0.001, "{}", outcome.log);
+}
+
 #[test]
 fn pauses_evict_nothing() {
     for (pause, load, computes) in

@@ -51,6 +51,8 @@ pub struct Demand {
     mean_cost: Ratio,
     /// What P0 and P1 have asked less than they used to, beyond a clear fall.
     shortfall: Requests,
+    /// What was due in a silence, and has yet to come.
+    withheld: Requests,
     /// When a trusted source was last seen with a mark, and without one.
     pub marked_at: Option<Duration>,
     pub unmarked_at: Option<Duration>,
@@ -130,15 +132,30 @@ impl Demand {
             self.asked_work[0] += new * tier.cost;
             self.asked_work[1] += (tier.asked - new) * tier.cost;
             tier.load.add(elapsed, tier.asked, window);
-            let allowed = SURGE * (tier.usual.above + tier.usual.above.sqrt() + 1.0)
-                / tier.usual.below.max(elapsed);
-            let most = SURGE_EVIDENCE + SURGE_EVIDENCE.max(allowed * HORIZON);
-            tier.surplus = (tier.surplus + tier.asked - allowed * elapsed).clamp(0.0, most);
         }
+        self.note_surges();
         let missing = self.tiers[..2]
             .iter()
             .map(|tier| NEARLY_FULL * tier.usual.get().unwrap_or(0.0) * elapsed - tier.asked);
         self.shortfall = (self.shortfall + missing.sum::<f64>()).clamp(0.0, 2.0 * RATE_SAMPLE);
+    }
+
+    /// What only makes up for a silence is no surge: a stall on the way, or of this host, dammed it up.
+    fn note_surges(&mut self) {
+        let (elapsed, asked) = (self.elapsed, self.asked());
+        let usual: PerSecond = self.tiers.iter().filter_map(|tier| tier.usual.get()).sum();
+        let made_up = if self.withheld > SURGE_EVIDENCE { asked.min(self.withheld) } else { 0.0 };
+        let kept = if asked == 0.0 { 1.0 } else { (-elapsed / HORIZON).exp() };
+        self.withheld =
+            (kept * (self.withheld + usual * elapsed - asked)).clamp(0.0, TREND_WINDOW * usual);
+        let new_share = 1.0 - made_up / asked.max(f64::MIN_POSITIVE);
+        for tier in &mut self.tiers {
+            let allowed = SURGE * (tier.usual.above + tier.usual.above.sqrt() + 1.0)
+                / tier.usual.below.max(elapsed);
+            let most = SURGE_EVIDENCE + SURGE_EVIDENCE.max(allowed * HORIZON);
+            tier.surplus =
+                (tier.surplus + new_share * tier.asked - allowed * elapsed).clamp(0.0, most);
+        }
     }
 
     /// Whether P0 and P1 get fewer requests in as a lower tier surges. Clients with a pool do that when answers
