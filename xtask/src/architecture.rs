@@ -60,13 +60,16 @@ impl Architecture {
             "--config",
             &format!("target.{target}.linker='{}'", tools[0].0),
         ]);
+        // Its settings differ, so in the usual directory each build would undo the other.
+        let directory = target_dir().join("cross");
+        build.arg("--target-dir").arg(&directory);
         // The BPF programs need rust-src anyway, so no more has to be downloaded.
         let library =
             output(Command::new("rustc").args(["--print", "target-libdir", "--target", &target]))?;
         if !Path::new(library.trim()).exists() {
             build.arg("-Zbuild-std").env("RUSTC_BOOTSTRAP", "1");
         }
-        run(&mut build).map(|()| target_dir().join(target).join("release/shedder"))
+        run(&mut build).map(|()| directory.join(target).join("release/shedder"))
     }
 
     /// Copies a program to `to`, and what it needs in order to start to its places under `root`.
