@@ -5,7 +5,7 @@ use shedder_common::{connection::Event, maps::Nanos, protocol::Marks};
 use super::{
     alarm::Alarm,
     coverage::Coverage,
-    guess::{Guess, Lore},
+    guess::{Guess, Habits, Lore},
     request::{News, Request},
 };
 
@@ -33,11 +33,24 @@ pub struct Flow {
     guess: Option<Guess>,
 }
 
+/// What is kept of a connection between its requests. The kernel does not tell when one closes, so this is small.
+#[derive(Clone, Copy)]
+pub struct Dormant {
+    connection: u32,
+    service: u8,
+    habits: Habits,
+}
+
 impl Flow {
-    /// The connection that an event is from, before that event.
-    pub fn new(&Event { connection, service, marks, at, .. }: &Event) -> Self {
+    /// The connection that an event is from, before that event. `dormant` was the last in its slot.
+    pub fn new(
+        &Event { connection, service, marks, at, .. }: &Event,
+        dormant: Option<Dormant>,
+    ) -> Self {
+        let own = dormant.filter(|it| (it.connection, it.service) == (connection, service));
+        let guess = own.map(|it| Guess::resume(it.habits));
         let multipath = marks.has(Marks::MPTCP).then_some(marks.has(Marks::FIRST).then_some(at));
-        Self { connection, service, multipath, requests: Vec::new(), guess: None }
+        Self { connection, service, multipath, requests: Vec::new(), guess }
     }
 
     pub fn is_continued_by(&self, event: &Event) -> bool {
@@ -57,6 +70,17 @@ impl Flow {
         self.requests.is_empty() && self.guess.is_none() && self.multipath.is_none()
     }
 
+    /// All that it knows, if that is little enough.
+    pub fn dormant(&self, now: Nanos) -> Option<Dormant> {
+        let Self { connection, service, .. } = *self;
+        let habits = self.guess.as_ref()?.at_rest(now)?;
+        (self.requests.is_empty() && self.multipath.is_none()).then_some(Dormant {
+            connection,
+            service,
+            habits,
+        })
+    }
+
     /// Ends its requests, since some of their events may never come.
     pub fn forget(&mut self, at: Nanos, service: &mut Service) {
         self.guess.iter_mut().for_each(Guess::interrupt);
@@ -68,6 +92,7 @@ impl Flow {
         self.guess.iter_mut().for_each(|guess| guess.expire(is_old, &mut service.lore));
         self.requests
             .retain_mut(|it| !is_old(it.since) || it.hear(now, Marks::DROPPED, &mut service.news));
+        self.requests.shrink_to_fit();
     }
 
     pub fn check_pause(&mut self, now: Nanos, service: &mut Service) {

@@ -43,22 +43,38 @@ struct Turn {
     gave_up: bool,
 }
 
-pub struct Guess {
-    turn: Option<Turn>,
+/// What a connection has shown of itself, which outlasts its turns.
+#[derive(Clone, Copy, Default)]
+pub struct Habits {
     answering: Answering,
     first_records: FirstRecords,
     /// Rises where the server's next bytes need not answer the client's last, as in HTTP/2.
     disorder: u8,
     /// The weight of its last few requests.
     counted: f32,
-    /// From when on more from the server would be a later part of the last answer.
-    later_part: Option<Nanos>,
+    /// Whether more from the server may be a later part of the last answer.
+    may_go_on: bool,
+}
+
+pub struct Guess {
+    turn: Option<Turn>,
+    habits: Habits,
+    /// What the server sends before this still belongs to the first part of its answer.
+    later_part: Nanos,
 }
 
 impl Guess {
     pub fn new(port: u16) -> Self {
-        let (answering, first_records) = (Answering::new(port), FirstRecords::default());
-        Self { turn: None, answering, first_records, disorder: 0, counted: 0.0, later_part: None }
+        Self::resume(Habits { answering: Answering::new(port), ..Habits::default() })
+    }
+
+    pub fn resume(habits: Habits) -> Self {
+        Self { turn: None, habits, later_part: 0 }
+    }
+
+    /// All that it knows, if nothing is under way.
+    pub fn at_rest(&self, now: Nanos) -> Option<Habits> {
+        (self.turn.is_none() && self.later_part <= now).then_some(self.habits)
     }
 
     pub fn interrupt(&mut self) {
@@ -67,7 +83,7 @@ impl Guess {
 
     pub fn expire(&mut self, is_old: impl Fn(Nanos) -> bool, lore: &mut Lore) {
         if self.turn.take_if(|turn| is_old(turn.since)).is_some() {
-            self.answering.note_silence(&mut lore.ports);
+            self.habits.answering.note_silence(&mut lore.ports);
         }
     }
 
@@ -75,30 +91,33 @@ impl Guess {
     pub fn hear(&mut self, event: &Event, lore: &mut Lore, coverage: &mut Coverage) -> Marks {
         let Event { at, marks, .. } = *event;
         if marks.has(Marks::UNTIMED) {
-            self.disorder = DISORDERLY;
+            self.habits.disorder = DISORDERLY;
         }
         let mut meant = Marks::NONE;
-        if marks.has(Marks::ASKED) && self.disorder < DISORDERLY {
-            self.first_records.note_request(&mut lore.tickets);
+        if marks.has(Marks::ASKED) && self.habits.disorder < DISORDERLY {
+            self.habits.first_records.note_request(&mut lore.tickets);
             meant = self.ask(event, &mut lore.ports);
         }
-        if self.disorder >= DISORDERLY {
-            coverage.recant(std::mem::take(&mut self.counted));
+        if self.habits.disorder >= DISORDERLY {
+            coverage.recant(std::mem::take(&mut self.habits.counted));
             self.turn = None;
             return Marks::UNTIMED;
         }
-        if marks.has(Marks::AFTERWORD) && self.later_part.take().is_some_and(|from| from <= at) {
+        if marks.has(Marks::AFTERWORD)
+            && std::mem::take(&mut self.habits.may_go_on)
+            && self.later_part <= at
+        {
             coverage.note_later_part(at);
         }
         if marks.has(Marks::MAYBE_TICKET) {
             let (len, is_asked) = (marks.request() as u16, self.turn.is_some());
-            match self.first_records.is_answer(len, is_asked, &mut lore.tickets) {
+            match self.habits.first_records.is_answer(len, is_asked, &mut lore.tickets) {
                 Some(false) => {}
                 Some(true) => meant = self.answer(event, lore, coverage) | Marks::COMPLETED,
                 None => (self.turn, meant) = (None, Marks::DROPPED),
             }
         } else if marks.has(Marks::ANSWERING) {
-            self.first_records.note_more(&mut lore.tickets);
+            self.habits.first_records.note_more(&mut lore.tickets);
             meant = self.answer(event, lore, coverage) | marks;
         } else if marks.has(Marks::COMPLETED) {
             meant = marks;
@@ -115,7 +134,7 @@ impl Guess {
             .is_some_and(|it| it.last_len.max(len) < SMALL_PIECE && it.since + SEPARATE <= at);
         let overlapped = earlier.is_some_and(|it| it.overlaps);
         let overlaps = overlapped || is_another || is_crossed;
-        self.disorder = self.disorder.saturating_sub(earlier.is_none().into())
+        self.habits.disorder = self.habits.disorder.saturating_sub(earlier.is_none().into())
             + OVERLAP * u8::from(overlaps && !overlapped);
         let is_out_of_order = earlier.map_or(is_crossed, |it| it.is_out_of_order);
         self.turn = Some(Turn {
@@ -131,23 +150,24 @@ impl Guess {
         }
         if let Some(earlier) = earlier {
             if earlier.since + GOES_ON_AFTER <= at {
-                self.answering.note_silence(ports);
+                self.habits.answering.note_silence(ports);
             }
-            return if self.answering.is_due(ports) { Marks::ASKED } else { Marks::DROPPED };
+            return if self.habits.answering.is_due(ports) { Marks::ASKED } else { Marks::DROPPED };
         }
         let weight = f32::from(shift).exp2();
-        self.counted = (self.counted + weight).min(weight * f32::from(DISORDERLY));
-        if self.answering.is_due(ports) { marks | Marks::BEGUN } else { Marks::DROPPED }
+        self.habits.counted = (self.habits.counted + weight).min(weight * f32::from(DISORDERLY));
+        if self.habits.answering.is_due(ports) { marks | Marks::BEGUN } else { Marks::DROPPED }
     }
 
     fn answer(&mut self, event: &Event, lore: &mut Lore, coverage: &mut Coverage) -> Marks {
         let is_encrypted = event.marks.has(Marks::ENCRYPTED);
         if let Some(turn) = self.turn.take().filter(|turn| !turn.is_out_of_order) {
-            let is_sure = is_encrypted && !self.first_records.is_in_doubt();
-            self.answering.note_answer(is_sure, &mut lore.ports);
+            let is_sure = is_encrypted && !self.habits.first_records.is_in_doubt();
+            self.habits.answering.note_answer(is_sure, &mut lore.ports);
             if is_encrypted {
                 let wait = event.at.saturating_sub(turn.since);
-                self.later_part = Some(event.at + LATER_PART.max(2 * wait));
+                (self.habits.may_go_on, self.later_part) =
+                    (true, event.at + LATER_PART.max(2 * wait));
                 coverage.note_encrypted_answer();
             }
         }
@@ -167,12 +187,12 @@ impl Guess {
             turn.gave_up = true;
             let is_short = !turn.has_more_pieces && turn.last_len <= GOODBYE_LEN;
             if is_short && at < turn.since + GOODBYE_WITHIN {
-                self.answering.note_goodbye(ports);
+                self.habits.answering.note_goodbye(ports);
                 meant = Marks::DROPPED;
             }
         }
         if meant.has(Marks::CANCELLED | Marks::CLOSED) && self.turn.take().is_some() {
-            self.answering.note_silence(ports);
+            self.habits.answering.note_silence(ports);
         }
         if meant.has(Marks::LOST | Marks::DROPPED) {
             self.turn = None;

@@ -14,7 +14,7 @@ use shedder_common::{
 };
 
 use super::{
-    flow::{Flow, Service},
+    flow::{Dormant, Flow, Service},
     pace::Pace,
     request::CLIENT_TIME,
 };
@@ -24,8 +24,9 @@ use crate::engine::observation::Requests;
 const SWEEP: Nanos = 2_500_000_000;
 
 pub struct Conversations {
-    /// By slot.
+    /// Both are by slot. The second is empty until it is needed.
     flows: BTreeMap<u32, Flow>,
+    dormant: Vec<Option<Dormant>>,
     services: Vec<Service>,
     pace: Pace,
     /// When transactions were paused, and their slots.
@@ -40,6 +41,7 @@ impl Default for Conversations {
     fn default() -> Self {
         Self {
             flows: BTreeMap::new(),
+            dormant: Vec::new(),
             services: vec![Service::default(); MAX_SERVICES],
             pace: Pace::default(),
             pauses: VecDeque::new(),
@@ -62,9 +64,12 @@ impl Conversations {
                 flow.check_pause(now, &mut self.services[flow.service()]);
             }
         }
-        let expires = |_: &u32, flow: &mut Flow| {
+        let expires = |slot: &u32, flow: &mut Flow| {
             flow.expire(now, &mut self.services[flow.service()]);
-            flow.is_blank()
+            let Some(dormant) = flow.dormant(now) else { return flow.is_blank() };
+            self.dormant.resize(CONNECTION_SLOTS, None);
+            self.dormant[*slot as usize] = Some(dormant);
+            true
         };
         let end = self.swept_to + (CONNECTION_SLOTS as u64 * elapsed.min(SWEEP) / SWEEP) as u32;
         self.flows.extract_if(self.swept_to..end, expires).for_each(drop);
@@ -87,10 +92,13 @@ impl Conversations {
                     .for_each(|it| it.forget(event.at, service));
             }
         } else if event.at >= self.trusted_from[id.index()] {
-            let flow = self.flows.entry(event.slot).or_insert_with(|| Flow::new(event));
+            let wake = || {
+                Flow::new(event, self.dormant.get_mut(event.slot as usize).and_then(Option::take))
+            };
+            let flow = self.flows.entry(event.slot).or_insert_with(wake);
             if !flow.is_continued_by(event) {
                 flow.forget(event.at, &mut self.services[flow.service()]);
-                *flow = Flow::new(event);
+                *flow = Flow::new(event, None);
             }
             flow.hear(event, &mut self.services[id.index()]);
             if event.marks.has(Marks::PAUSED) {
@@ -113,6 +121,11 @@ impl Conversations {
         for flow in self.flows.values_mut().filter(|flow| is_affected[flow.service()]) {
             flow.forget(now, &mut self.services[flow.service()]);
         }
+    }
+
+    #[cfg(test)]
+    pub(super) fn awake(&self) -> usize {
+        self.flows.len()
     }
 
     pub fn has_alarm(&self, service: ServiceId) -> bool {

@@ -186,3 +186,26 @@ fn a_collapse_does_not_undo_what_a_port_has_shown() {
     write(&mut net, 1, LINE);
     assert_eq!(net.story(), "First GaveUp+100 Closed+0");
 }
+
+#[test]
+fn connections_that_have_gone_quiet_take_no_more_memory() {
+    let mut net = Network::new();
+    (0..500).for_each(|_| ask(&mut net, 1));
+    assert!(net.conversations.awake() > 100);
+    net.wait(3000);
+    assert_eq!(net.conversations.awake(), 0);
+}
+
+#[test]
+fn a_login_is_remembered_through_a_long_quiet() {
+    let mut net = Network::new();
+    let mut all: Vec<_> = (0..50).map(|_| net.connect()).collect();
+    all.iter_mut().for_each(|it| net.exchange(it, LINE, 1, b"ok\n"));
+    for gap in [10_000, 10_000, 10_000] {
+        net.wait(gap);
+        all.iter_mut().for_each(|it| net.client(it, LINE));
+    }
+    net.take();
+    write(&mut net, 5, LINE);
+    assert_eq!(net.take().events, vec![]);
+}
