@@ -57,7 +57,7 @@ impl Site<'_> {
         self.write_identity()?;
         let rate = (0.475 * spec.workers as f64 / spec.cost.as_secs_f64()).round();
         self.nginx_with(1, &format!(
-            "map $uri:$http_x_plan $low {{ /account:free all; /search:free all; }}
+            "map $uri:$http_x_plan $low {{ /catalog:free all; /search:free all; }}
              limit_req_zone $low zone=low:1m rate={rate}r/s; limit_req_log_level info;
              server {{ listen {PORT} {NGINX_TLS}; location / {{ limit_req zone=low burst=5 nodelay; {php} }} }}"
         ))
